@@ -1,0 +1,1 @@
+"""Backpropagation through time in PyTorch: right, fast and small in memory."""
