@@ -1,0 +1,76 @@
+"""What the two hand-derived implementations of stock layers, `fused` and `plain`, have in common."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+State = tuple[Tensor, ...]  # (h, c) or (h,), each [layers, batch, size]
+
+
+class Shape(NamedTuple):
+    """A stack of one-way layers of one kind and size."""
+
+    kind: str  # "LSTM", "GRU", "RNN_TANH" or "RNN_RELU"
+    layers: int
+    inputs: int
+    hidden: int
+    bias: bool
+    projection: int = 0
+
+
+class Pulled(NamedTuple):
+    """The gradients that come out of a tape."""
+
+    dx: Tensor | None
+    dstate: State
+    dinitial: State
+    dweights: list[Tensor] | None
+
+
+class Engine(Protocol):
+    """Runs a stack onto a tape, and pulls cotangents back through one. Neither touches autograd.
+
+    A tape has one self-contained row per step, so it can be sliced and joined along time, and read after the weights
+    have changed. Its portable form, which snapshots hold, is ``[time, batch, columns]``. The columns are a start flag,
+    a real flag, and then for each layer: its input after dropout; the dropout noise (not for the first layer); the
+    entering ``h``; for an LSTM the entering ``c``; and the gates. Those are ``i, f, g, o`` for an LSTM,
+    ``r, z, n, W_hn h + b_hn`` for a GRU, and the new ``h`` for an RNN.
+    """
+
+    def new_tape(self, shape: Shape, batch: int, steps: int) -> Tensor:
+        """An uninitialised tape."""
+
+    def forward(
+        self,
+        shape: Shape,
+        weights: Sequence[Tensor],
+        x: Tensor,
+        state: State,
+        starts: Tensor | None,
+        real: Tensor | None,
+        initial: State | None,
+        noise: Tensor | None,
+        tape: Tensor | None,
+    ) -> tuple[Tensor, State]:
+        """Run the steps of `x`. `noise` is ``[time, layers - 1, batch, size]``."""
+
+    def backward(
+        self,
+        shape: Shape,
+        weights: Sequence[Tensor],
+        tape: Tensor,
+        batch: int,
+        dy: Tensor | None,
+        dstate: Sequence[Tensor | None] | None,
+        window: int | None = None,
+        need_dx: bool = True,
+        need_dweights: bool = True,
+    ) -> Pulled:
+        """Pull back the cotangents of the tape's last ``len(dy)`` outputs and last state, `window` steps each."""
+
+    def to_portable(self, shape: Shape, tape: Tensor, batch: int) -> Tensor:
+        """The tape in the portable form."""
+
+    def from_portable(self, shape: Shape, portable: Tensor) -> Tensor:
+        """The inverse of `to_portable`."""

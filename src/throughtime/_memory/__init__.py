@@ -1,0 +1,1 @@
+"""Budgets and checkpoint schedules, as integer logic."""

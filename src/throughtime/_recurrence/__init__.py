@@ -1,0 +1,1 @@
+"""`unroll`, `Stateful`, their windows and their history."""
