@@ -1,1 +1,8 @@
 """Backpropagation through time in PyTorch: right, fast and small in memory."""
+
+from ._data.loader import StreamLoader
+from ._data.split import split
+from ._objectives.inject import inject
+from ._objectives.reinforce import reinforce
+
+__all__ = ["StreamLoader", "inject", "reinforce", "split"]

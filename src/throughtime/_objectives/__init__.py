@@ -1,0 +1,1 @@
+"""Losses, and gradients from outside autograd."""

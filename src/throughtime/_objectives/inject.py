@@ -1,0 +1,209 @@
+"""Hand autograd a gradient that was computed elsewhere."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._nest import Nest, leaves, tree_map
+from .finite_differences import check_gradient
+
+
+def inject(
+    outputs: Nest,
+    gradient: Any,
+    *,
+    maximize: bool = False,
+    check: Callable[[Nest], Any] | None = None,
+    batch_first: bool = False,
+) -> Tensor:
+    """A zero to add to any loss, whose derivative with respect to `outputs` is `gradient`.
+
+    Use it when the gradient comes from NumPy, a simulator or a formula on paper. Every step receives its own part in
+    one backward pass, and whatever is done to the loss (a weight, `GradScaler`) scales that gradient too.
+
+    It keeps one copy of `gradient`, in float32 or wider. A second derivative through it is an error, because the
+    objective's curvature is unknown.
+
+    Args:
+        outputs: A tensor, a list with one tensor per step, or any nest of tensors.
+        gradient: The objective's derivative with respect to `outputs`: a tensor, a NumPy array, a list with one entry
+            per step, a nest of those in the form of `outputs`, or a function that makes one from a detached copy of
+            `outputs`. Shapes must match exactly and values must be finite.
+        maximize: The objective is a reward, so an optimizer's step should raise it.
+        check: The objective itself: a deterministic function from a detached copy of `outputs` to one number.
+            `gradient` is compared with its finite differences along four directions, for 17 to 42 calls.
+        batch_first: Time is the second axis. It matters only where a list of steps meets a whole tensor.
+
+    Returns:
+        A scalar zero, in float32 or wider.
+
+    Raises:
+        ValueError: `gradient` has another shape, is not finite, or disagrees with `check`.
+
+    Example:
+        >>> import torch, throughtime as tt
+        >>> y = torch.tensor([[1.0], [2.0], [3.0]], requires_grad=True)
+        >>> tt.inject(y, lambda y: 2 * y.numpy(), check=lambda y: (y**2).sum()).backward()
+        >>> y.grad.flatten()
+        tensor([2., 4., 6.])
+    """
+    tensors = leaves(outputs)
+    if not tensors:
+        raise TypeError(
+            f"outputs must be a tensor or a nest of tensors, but got a {type(outputs).__name__} that holds none. "
+            "Pass the model's own outputs first and their gradient second."
+        )
+    if torch.is_grad_enabled() and not any(tensor.requires_grad for tensor in tensors):
+        raise ValueError(
+            "outputs do not require grad, so the gradient would reach nothing. They were probably detached or made "
+            "under no_grad: pass the model's own outputs, and detach only the copy that the gradient is computed from."
+        )
+    if check is not None and not callable(check):
+        raise TypeError(f"check must be the objective, a function from outputs to one number, but got {check!r}.")
+    if callable(gradient):
+        # A copy, because NumPy's in-place writes would corrupt saved activations unseen by autograd.
+        gradient = gradient(tree_map(lambda tensor: tensor.detach().clone(), outputs))
+    gradients = _match(outputs, gradient, int(batch_first), "")
+    if check is not None:
+        check_gradient(check, outputs, gradients)
+    zero = attach(tensors, gradients)
+    return 0 - zero if maximize else zero  # not -zero, which prints as "-0."
+
+
+def attach(tensors: list[Tensor], gradients: list[Tensor]) -> Tensor:
+    """A scalar zero with these derivatives, taken on trust."""
+    return _Attach.apply(*tensors, *gradients).clone()  # a clone leaves the caller free to write `loss += ...`
+
+
+def copy_numbers(value: Any, like: Tensor, name: str) -> Tensor:
+    """A detached copy of a tensor, array or number, on the device of `like` and in its dtype or float32 if wider."""
+    tensor = value
+    if not isinstance(value, Tensor):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            hint = " Did a function forget to return it? Use zeros where there is none." if value is None else ""
+            raise TypeError(f"{name} must be a tensor or array of real numbers, but got {value!r:.80}.{hint}")
+        tensor = torch.from_numpy(array.astype(np.float64, order="C"))
+    if tensor.is_complex():
+        raise TypeError(f"{name} must hold real numbers, but got {tensor.dtype}. Use torch.view_as_real.")
+    return tensor.detach().to(like.device, torch.promote_types(like.dtype, torch.float32), copy=True)
+
+
+def require_finite(tensor: Tensor, name: str, advice: str) -> None:
+    """Raise an error that says where `tensor` is NaN or infinite, if it is."""
+    bad = ~tensor.isfinite()
+    if bad.any():
+        first = bad.nonzero()[0].tolist()
+        raise ValueError(
+            f"{name} is not finite in {tensor.dtype} at {int(bad.sum())} of {bad.numel()} places; "
+            f"the first is {tensor[tuple(first)].item()} at index {first}. {advice}"
+        )
+
+
+def _match(outputs: Nest, gradient: Any, time_dim: int, path: str) -> list[Tensor]:
+    """One checked gradient for each tensor of `outputs`, in order."""
+    if isinstance(outputs, Tensor):
+        return [_match_tensor(outputs, gradient, time_dim, path)]
+    tensors = leaves(outputs)
+    if not tensors:
+        return []
+    if isinstance(outputs, Mapping):
+        if not isinstance(gradient, Mapping) or set(gradient) != set(outputs):
+            got = f"has {list(gradient)}" if isinstance(gradient, Mapping) else f"is a {type(gradient).__name__}"
+            raise ValueError(f"outputs{path} has the keys {list(outputs)}, but gradient{path} {got}. Give one per key.")
+        keys = list(outputs)
+    else:
+        if not isinstance(gradient, list | tuple):  # one array for a list of steps
+            whole = copy_numbers(gradient, tensors[0], f"gradient{path}")
+            gradient = whole.unbind(time_dim) if whole.ndim > time_dim else [whole]
+        if len(gradient) != len(outputs):
+            raise ValueError(
+                f"outputs{path} has {len(outputs)} entries, but gradient{path} has {len(gradient)} "
+                f"(batch_first={bool(time_dim)}). Give one for each, with zeros where there is none."
+            )
+        keys = list(range(len(outputs)))
+    return [part for key in keys for part in _match(outputs[key], gradient[key], time_dim, f"{path}[{key!r}]")]
+
+
+def _match_tensor(output: Tensor, gradient: Any, time_dim: int, path: str) -> Tensor:
+    name, shape = f"gradient{path}", list(output.shape)
+    if not output.is_floating_point():
+        raise TypeError(f"outputs{path} has dtype {output.dtype}, but only real floating-point tensors are supported.")
+    if isinstance(gradient, list | tuple) and output.ndim > time_dim:
+        if time_dim and any(isinstance(step, list | tuple) for step in gradient):
+            raise TypeError(
+                f"{name} is a list of lists, which with batch_first=True could be rows or steps. "
+                "Pass one array, or a list with one array per step."
+            )
+        steps = [copy_numbers(step, output, f"{name}[{t}]") for t, step in enumerate(gradient)]
+        if len(steps) != shape[time_dim]:
+            raise ValueError(
+                f"{name} is a list of {len(steps)} steps, but outputs{path} of shape {shape} has {shape[time_dim]} "
+                f"(batch_first={bool(time_dim)}). Give one entry for every step, with zeros where there is none."
+            )
+        step_shape = shape[:time_dim] + shape[time_dim + 1 :]
+        for t, step in enumerate(steps):
+            if list(step.shape) != step_shape:
+                raise ValueError(
+                    f"{name}[{t}] has shape {list(step.shape)}, but one step of outputs{path} has {step_shape}. "
+                    "Nothing is broadcast: give each step's gradient in full."
+                )
+        result = torch.stack(steps, time_dim) if steps else torch.zeros_like(output)
+    else:
+        result = copy_numbers(gradient, output, name)
+    if list(result.shape) != shape:
+        advice = "Nothing is broadcast: give one value for each element of the outputs."
+        if list(result.shape) == shape[:time_dim] + shape[time_dim + 1 :]:
+            advice = "That is the shape of one step. Give every step its own gradient, with zeros where there is none."
+        elif result.ndim > 1 and list(result.transpose(0, 1).shape) == shape:
+            advice = "Time and batch look swapped: lay the gradient out as the outputs are."
+        raise ValueError(f"{name} has shape {list(result.shape)}, but outputs{path} has {shape}. {advice}")
+    require_finite(result, name, "Look for a division by zero; at padded steps, put zeros with where(), not a product.")
+    return result
+
+
+class _Attach(torch.autograd.Function):
+    """Takes n tensors and then their n gradients. It never reads the tensors, so NaN in their padding is harmless."""
+
+    @staticmethod
+    def forward(*arguments: Tensor) -> Tensor:
+        return max(arguments[len(arguments) // 2 :], key=Tensor.element_size).new_zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(output, *inputs[len(inputs) // 2 :])
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        zero, *gradients = ctx.saved_tensors
+        # Autograd narrows to the outputs' dtype only after this product, so a loss scale rescues tiny values.
+        scaled = [gradient * scale.to(gradient.device) for gradient in gradients]
+        if torch.is_grad_enabled():
+            scaled = [_NoSecondDerivative.apply(gradient, zero) for gradient in scaled]
+        return *scaled, *[None] * len(gradients)
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Ties a gradient to the outputs, so that differentiating it raises.
+
+    `once_differentiable` would not: it lets a gradient pass as a constant unless the incoming one requires grad.
+    """
+
+    @staticmethod
+    def forward(gradient: Tensor, zero: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise RuntimeError(
+            "inject and reinforce have no second derivative: they know the objective's gradient but not its "
+            "curvature. Leave them out of the loss that is differentiated twice. If the gradient really is a "
+            "constant, write (outputs * gradient).sum()."
+        )

@@ -1,0 +1,83 @@
+"""Draw actions from a `torch.distributions` object and score them, safely for a score-function gradient."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, Independent, TanhTransform, Transform, TransformedDistribution
+
+
+def draw(policy: Distribution, samples: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Actions, and their log-probabilities summed over all but the samples' axis and the policy's first two."""
+    _refuse_moving_support(policy)
+    devices = set()
+
+    def prepare(parameter: Tensor) -> Tensor:
+        devices.add(parameter.device.type)
+        if not parameter.is_floating_point():
+            return parameter
+        # In half precision, small noise around a large mean would be rounded away.
+        parameter = parameter.to(torch.promote_types(parameter.dtype, torch.float32))
+        return parameter if mask is None else _fill_padding(parameter, mask.to(parameter.device))
+
+    policy = _map_parameters(prepare, policy)
+    with torch.autocast(max(devices - {"cpu"}, default="cpu"), enabled=False):
+        with torch.no_grad():
+            actions = policy.sample(torch.Size([samples]))
+        # A transform that caches would know these very actions and return an inverse with no gradient to its
+        # parameters. tanh has none, and needs its cache where it saturates.
+        log_prob = policy.log_prob(actions if _only_squashes(policy) else actions.clone())
+    return actions, log_prob.flatten(3).sum(3) if log_prob.ndim > 3 else log_prob
+
+
+def _fill_padding(parameter: Tensor, mask: Tensor) -> Tensor:
+    """Put a real step's values where padding holds NaN, which would stop sampling and leak back as 0 × NaN."""
+    if parameter.shape[:2] != mask.shape or parameter[~mask].isfinite().all():
+        return parameter
+    filler = parameter.detach()[mask][0] if mask.any() else 0.5
+    return torch.where(mask.reshape(*mask.shape, *[1] * (parameter.ndim - 2)), parameter, filler)
+
+
+def _map_parameters(fn: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `fn` applied to the tensors inside it. Whatever changes is copied first."""
+    if isinstance(value, Tensor):
+        return fn(value)
+    if type(value) is list:
+        items = [_map_parameters(fn, item) for item in value]
+        return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+    if not isinstance(value, Distribution | Transform) or isinstance(value, nn.Module):
+        return value
+    fields = {name: _map_parameters(fn, field) for name, field in vars(value).items() if name != "_inv"}
+    if all(field is vars(value)[name] for name, field in fields.items()):
+        return value
+    value = copy.copy(value)
+    vars(value).update(fields)
+    return value
+
+
+def _only_squashes(policy: Distribution) -> bool:
+    if isinstance(policy, Independent):
+        return _only_squashes(policy.base_dist)
+    return (
+        isinstance(policy, TransformedDistribution)
+        and not isinstance(policy.base_dist, TransformedDistribution)
+        and all(type(transform) is TanhTransform for transform in policy.transforms)
+    )
+
+
+def _refuse_moving_support(policy: Distribution) -> None:
+    """The score function misses the probability that crosses a moving edge, as in `Uniform(0, learned)`."""
+    try:
+        support = policy.support
+    except NotImplementedError:
+        support = None
+    for edge in ("lower_bound", "upper_bound"):
+        if getattr(getattr(support, edge, None), "requires_grad", False):
+            raise ValueError(
+                f"The {edge.replace('_', ' ')} of this {type(policy).__name__} policy is learned, which makes the "
+                "score-function gradient wrong. Use a policy with a fixed range, such as Normal or Beta."
+            )
+    if isinstance(base := getattr(policy, "base_dist", None), Distribution):
+        _refuse_moving_support(base)
