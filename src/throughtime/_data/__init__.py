@@ -1,0 +1,1 @@
+"""Cutting and packing streams."""
