@@ -1,0 +1,118 @@
+"""The elementwise part of one LSTM or GRU step, for one row, forward and backward. For compiled code.
+
+`saved` points at the row's entering ``h`` on the tape, which ``c`` (for an LSTM) and the gates follow. Gates before
+their nonlinearity, and their gradients, lie end to end in torch's order: ``4 * size`` floats for an LSTM; for a GRU
+``3 * size`` on the input's side, then ``3 * size`` on the state's. States and their gradients are padded to whole
+vectors, and `gates` must be readable for one vector past its end.
+"""
+
+from .activations import sigmoid, tanh
+from .machine import Floats, inlined
+from .vectors import LANES, Vector, load, load_some, splat, store, store_some
+
+
+@inlined
+def lstm_forward(gates: Floats, h: Floats, c: Floats, saved: Floats, size: int) -> None:
+    """Advance `h` and `c`, and save the gates."""
+    for j in range(0, size, LANES):
+        source, out, count = gates + j, saved + 2 * size + j, size - j
+        i = sigmoid(load(source))
+        f = sigmoid(load(source + size))
+        g = tanh(load(source + 2 * size))
+        o = sigmoid(load(source + 3 * size))
+        store_some(out, i, count)
+        store_some(out + size, f, count)
+        store_some(out + 2 * size, g, count)
+        store_some(out + 3 * size, o, count)
+        new = f * load(c + j) + i * g
+        store(c + j, new)
+        store(h + j, o * tanh(new))
+
+
+@inlined
+def gru_forward(gates: Floats, h: Floats, saved: Floats, size: int) -> None:
+    """Advance `h`, and save the gates."""
+    for j in range(0, size, LANES):
+        source, out, count = gates + j, saved + size + j, size - j
+        r = sigmoid(load(source) + load(source + 3 * size))
+        z = sigmoid(load(source + size) + load(source + 4 * size))
+        recurrent = load(source + 5 * size)
+        n = tanh(load(source + 2 * size) + r * recurrent)
+        store_some(out, r, count)
+        store_some(out + size, z, count)
+        store_some(out + 2 * size, n, count)
+        store_some(out + 3 * size, recurrent, count)
+        store(h + j, n + z * (load(h + j) - n))
+
+
+@inlined
+def lstm_backward(
+    saved: Floats, dh: Floats, dc: Floats, dgates: Floats, total: Floats, size: int, lags: int, lag: int, gates_lag: int
+) -> None:
+    """Pull `lags` cotangents, `lag` floats apart, back through the step.
+
+    Each gets its `dgates`, `gates_lag` floats apart, and with more than one their sum goes to `total`. `dh` and `dc`
+    become the gradient of the entering state, but for the term ``dgates @ w_hh``.
+    """
+    for j in range(0, size, LANES):
+        source, count = saved + j, size - j
+        c = load_some(source + size, count)
+        i = load_some(source + 2 * size, count)
+        f = load_some(source + 3 * size, count)
+        g = load_some(source + 4 * size, count)
+        o = load_some(source + 5 * size, count)
+        squashed = tanh(f * c + i * g)
+        h_by_c, h_by_o = o * (1.0 - squashed * squashed), squashed * o * (1.0 - o)
+        c_by_i, c_by_f, c_by_g = g * i * (1.0 - i), c * f * (1.0 - f), i * (1.0 - g * g)
+        sum_h = sum_c = splat(0.0)
+        for k in range(lags):
+            at, out = k * lag + j, dgates + k * gates_lag + j
+            from_h = load(dh + at)
+            from_c = load(dc + at) + from_h * h_by_c
+            store(dh + at, splat(0.0))
+            store(dc + at, from_c * f)
+            store_some(out, from_c * c_by_i, count)
+            store_some(out + size, from_c * c_by_f, count)
+            store_some(out + 2 * size, from_c * c_by_g, count)
+            store_some(out + 3 * size, from_h * h_by_o, count)
+            sum_h += from_h
+            sum_c += from_c
+        if lags > 1:
+            store_some(total + j, sum_c * c_by_i, count)
+            store_some(total + size + j, sum_c * c_by_f, count)
+            store_some(total + 2 * size + j, sum_c * c_by_g, count)
+            store_some(total + 3 * size + j, sum_h * h_by_o, count)
+
+
+@inlined
+def gru_backward(
+    saved: Floats, dh: Floats, dgates: Floats, total: Floats, size: int, lags: int, lag: int, gates_lag: int
+) -> None:
+    """As `lstm_backward`."""
+    for j in range(0, size, LANES):
+        source, count = saved + j, size - j
+        h = load_some(source, count)
+        r = load_some(source + size, count)
+        z = load_some(source + 2 * size, count)
+        n = load_some(source + 3 * size, count)
+        by_n = (1.0 - z) * (1.0 - n * n)
+        by_r = by_n * load_some(source + 4 * size, count) * r * (1.0 - r)
+        by_z = (h - n) * z * (1.0 - z)
+        sum_h = splat(0.0)
+        for k in range(lags):
+            from_h = load(dh + k * lag + j)
+            store(dh + k * lag + j, from_h * z)
+            _store_gru(dgates + k * gates_lag + j, from_h * by_r, from_h * by_z, from_h * by_n, r, size, count)
+            sum_h += from_h
+        if lags > 1:
+            _store_gru(total + j, sum_h * by_r, sum_h * by_z, sum_h * by_n, r, size, count)
+
+
+@inlined
+def _store_gru(out: Floats, dr: Vector, dz: Vector, dn: Vector, r: Vector, size: int, count: int) -> None:
+    store_some(out, dr, count)
+    store_some(out + size, dz, count)
+    store_some(out + 2 * size, dn, count)
+    store_some(out + 3 * size, dr, count)
+    store_some(out + 4 * size, dz, count)
+    store_some(out + 5 * size, dn * r, count)

@@ -1,0 +1,193 @@
+"""The forward pass: one thread takes some rows of the batch through all steps and layers.
+
+Compiled code may call ``forward(stack, Forward(...), first, last)`` itself, with pointers from `machine`, between
+`flush_denormals` and `restore_mode`.
+"""
+
+from typing import Any, NamedTuple
+
+from .cells import gru_forward, lstm_forward
+from .machine import Floats, aligned, allocate, given, inlined, release, routine
+from .products import PANEL, dots, pack, packed_size, product
+from .stack import (
+    REAL,
+    START,
+    Stack,
+    even_share,
+    gate_rows,
+    gather,
+    input_column,
+    input_size,
+    state_column,
+    state_side,
+    tape_width,
+)
+from .vectors import LANES, add, copy, fill, load, load_some, padded, pitch, splat, store, store_some
+
+_BLOCK = 32  # rows that go through time together
+_FEW = 4  # up to this many rows × steps, packing the weights costs more than it saves
+
+
+class Forward(NamedTuple):
+    """The operands of a forward pass. All but `x` are contiguous, and those marked optional may be null."""
+
+    steps: int
+    batch: int
+    x: Floats  # [steps, batch, inputs], with these three strides
+    x_step: int
+    x_row: int
+    x_column: int
+    h: Floats  # [layers, batch, hidden]
+    c: Floats  # likewise; null for a GRU, as is every other c
+    starts: Any  # optional `flags`, [steps, batch]
+    real: Any  # likewise
+    initial_h: Floats  # optional, [layers, hidden]
+    initial_c: Floats
+    noise: Floats  # optional, [steps, layers - 1, batch, hidden]
+    tape: Floats  # optional output
+    y: Floats  # output, [steps, batch, hidden]
+    new_h: Floats  # output, like `h`, which it may be; with `all_states`, [steps, layers, batch, hidden]
+    new_c: Floats
+    all_states: int
+
+
+class _Scratch(NamedTuple):
+    state: Floats  # [rows, layers, (h, c), padded(hidden)]
+    state_row: int
+    gates: Floats  # [rows, gates]
+    gates_row: int
+    biases: Floats  # [layers, gates]
+    packed: Floats  # each layer's w_ih and w_hh, if `packs`
+    packs: bool
+
+
+@routine
+def forward(stack: Stack, job: Forward, first: int, last: int) -> bool:
+    """Run the rows from `first` up to `last`. False if there was no memory."""
+    block, width, columns = even_share(last - first, _BLOCK), tape_width(stack), gate_rows(stack)
+    state_row, gates_row = pitch(2 * stack.layers * padded(stack.hidden)), pitch(state_side(stack) + columns)
+    packs = job.steps * job.batch > _FEW
+    packed = packed_size(columns, stack.inputs) + (2 * stack.layers - 1) * packed_size(columns, stack.hidden)
+    gates_at = block * state_row
+    biases_at = gates_at + block * gates_row
+    packed_at = biases_at + stack.layers * gates_row
+    spare_at = packed_at + packed * packs  # one step's tape, when the caller wants none
+    memory = allocate(spare_at + block * width)
+    if not given(memory):
+        return False
+    at = aligned(memory)
+    scratch = _Scratch(at, state_row, at + gates_at, gates_row, at + biases_at, at + packed_at, packs)
+    _prepare_weights(stack, scratch)
+
+    for top in range(first, last, block):
+        rows = min(block, last - top)
+        _move_state(stack, job, scratch, job.h, job.c, top, rows, True)
+        for t in range(job.steps):
+            tape = job.tape + (t * job.batch + top) * width if given(job.tape) else at + spare_at
+            _step(stack, job, scratch, tape, t, top, rows)
+            if job.all_states:
+                offset = t * stack.layers * job.batch * stack.hidden
+                _move_state(stack, job, scratch, job.new_h + offset, job.new_c + offset, top, rows, False)
+        if not job.all_states:
+            _move_state(stack, job, scratch, job.new_h, job.new_c, top, rows, False)
+    release(memory)
+    return True
+
+
+@inlined
+def _prepare_weights(stack: Stack, scratch: _Scratch) -> None:
+    columns, packed = gate_rows(stack), scratch.packed
+    fill(scratch.biases, 0.0, stack.layers * scratch.gates_row)
+    for layer in range(stack.layers):
+        for side in range(2):
+            bias = stack.weights[4 * layer + 2 + side]
+            if given(bias):
+                add(scratch.biases + layer * scratch.gates_row + side * state_side(stack), bias, columns)
+            if scratch.packs:
+                depth = input_size(stack, layer + side)
+                pack(packed, stack.weights[4 * layer + side], columns, depth)
+                packed += packed_size(columns, depth)
+
+
+@routine
+def _move_state(
+    stack: Stack, job: Forward, scratch: _Scratch, h: Floats, c: Floats, top: int, rows: int, inward: bool
+) -> None:
+    """Copy the state between the caller's layout and ours."""
+    for layer in range(stack.layers):
+        for part in range(1 + stack.lstm):
+            for row in range(rows):
+                ours = scratch.state + row * scratch.state_row + (2 * layer + part) * padded(stack.hidden)
+                theirs = (c if part else h) + (layer * job.batch + top + row) * stack.hidden
+                copy(ours if inward else theirs, theirs if inward else ours, stack.hidden)
+
+
+@inlined
+def _step(stack: Stack, job: Forward, scratch: _Scratch, tape: Floats, t: int, top: int, rows: int) -> None:
+    """One step of all layers. The products read their operands from the tape."""
+    size, span, width, columns = stack.hidden, padded(stack.hidden), tape_width(stack), gate_rows(stack)
+    index = t * job.batch + top
+    for row in range(rows):
+        line = tape + row * width
+        real = not given(job.real) or job.real[index + row] != 0
+        line[START] = real and given(job.starts) and job.starts[index + row] != 0
+        line[REAL] = real
+        if real:
+            gather(line + 2, job.x + t * job.x_step + (top + row) * job.x_row, job.x_column, stack.inputs)
+        else:
+            fill(line + 2, 0.0, stack.inputs)
+
+    packed = scratch.packed
+    for layer in range(stack.layers):
+        state, saved = scratch.state + 2 * layer * span, state_column(stack, layer)
+        for row in range(rows):
+            _enter(stack, job, tape + row * width, state + row * scratch.state_row, t, layer, top + row)
+        for side in range(2):
+            depth, operand = input_size(stack, layer + side), tape + (saved if side else input_column(stack, layer))
+            out = scratch.gates + side * state_side(stack)
+            bias = scratch.biases + layer * scratch.gates_row + side * state_side(stack)
+            adds = side == 1 and stack.lstm == 1
+            if scratch.packs:
+                base, base_row = (out if adds else bias), adds * scratch.gates_row
+                panel = PANEL * padded(depth)
+                product(out, scratch.gates_row, base, base_row, operand, width, 1, packed, PANEL, panel, rows, columns, depth)
+                packed += packed_size(columns, depth)
+            else:
+                for row in range(0 if adds else rows):
+                    copy(out + row * scratch.gates_row, bias, columns)
+                dots(out, scratch.gates_row, operand, width, stack.weights[4 * layer + side], rows, columns, depth)
+        for row in range(rows):
+            line, h, gates = tape + row * width, state + row * scratch.state_row, scratch.gates + row * scratch.gates_row
+            if line[REAL] == 0:
+                fill(line + saved + (1 + stack.lstm) * size, 0.0, 4 * size)
+            elif stack.lstm:
+                lstm_forward(gates, h, h + span, line + saved, size)
+            else:
+                gru_forward(gates, h, line + saved, size)
+
+    for row in range(rows):
+        y = job.y + (index + row) * size
+        if tape[row * width + REAL] == 0:
+            fill(y, 0.0, size)
+        else:
+            copy(y, scratch.state + row * scratch.state_row + 2 * (stack.layers - 1) * span, size)
+
+
+@inlined
+def _enter(stack: Stack, job: Forward, line: Floats, h: Floats, t: int, layer: int, row: int) -> None:
+    """Apply a start to one row of a layer, and put on the tape what enters it: input, noise and state."""
+    size, span, saved = stack.hidden, padded(stack.hidden), line + state_column(stack, layer)
+    if layer:
+        real, below = line[REAL] != 0, h + -2 * span
+        noise = job.noise + ((t * (stack.layers - 1) + layer - 1) * job.batch + row) * size
+        for j in range(0, size, LANES):
+            factor = load_some(noise + j, size - j) if given(job.noise) else splat(1.0)
+            store_some(saved + (j - 2 * size), load(below + j) * factor if real else splat(0.0), size - j)
+            store_some(saved + (j - size), factor, size - j)
+    starts = line[START] != 0
+    for part in range(1 + stack.lstm):
+        state, initial = h + part * span, job.initial_c if part else job.initial_h
+        for j in range(0, size, LANES):
+            if starts:
+                store(state + j, load_some(initial + layer * size + j, size - j) if given(initial) else splat(0.0))
+            store_some(saved + part * size + j, load(state + j), size - j)

@@ -1,0 +1,172 @@
+"""One SIMD register of float32 as a Numba type, as wide as the processor's.
+
+In compiled code a vector comes from `load` or `splat`, takes ``+ - * /`` with vectors and numbers, and goes to `store`.
+Products and sums may fuse, but nothing is reordered, and NaN and inf behave as IEEE 754 says.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from .machine import ARM, FEATURES, I32, I64, Floats, call, floats_type, inlined
+
+_AVX512, _AVX = ("+avx512f" in FEATURES.split(",")), ("+avx" in FEATURES.split(","))
+LANES = 16 if _AVX512 else 8 if _AVX else 4
+REGISTERS = 32 if _AVX512 or ARM else 16
+
+Vector = Any  # in annotations
+VECTOR, INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+ZERO = ir.Constant(VECTOR, None)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("throughtime.vector")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, VECTOR)
+
+
+vector_type = _VectorType()
+
+
+def emit_splat(builder: Any, value: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined)
+    return builder.shuffle_vector(builder.insert_element(empty, value, I32(0)), empty, ir.Constant(INTEGERS, None))
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    count = builder.select(builder.icmp_signed("<", count, I64(LANES)), count, I64(LANES))
+    lanes = ir.Constant(INTEGERS, list(range(LANES)))
+    return builder.icmp_signed("<", lanes, emit_splat(builder, builder.trunc(count, I32)))
+
+
+def emit_load(builder: Any, at: Any, count: Any = None) -> Any:
+    """Load a whole vector, or only its first `count` lanes, the rest being zero and their memory untouched."""
+    address = builder.bitcast(at, VECTOR.as_pointer())
+    if count is None:
+        return builder.load(address, align=1)
+
+    def masked() -> Any:
+        name = f"llvm.masked.load.v{LANES}f32.p0"
+        return call(builder, name, VECTOR, address, I32(1), _first_lanes(builder, count), ZERO)
+
+    if _AVX512:  # only there are masks free
+        return masked()
+    slot = cgutils.alloca_once(builder, VECTOR)
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            builder.store(emit_load(builder, at), slot)
+        with part:
+            builder.store(masked(), slot)
+    return builder.load(slot)
+
+
+def emit_store(builder: Any, at: Any, value: Any, count: Any = None) -> None:
+    """Store a whole vector, or only its first `count` lanes."""
+    address = builder.bitcast(at, VECTOR.as_pointer())
+    if count is None:
+        builder.store(value, address, align=1)
+        return
+
+    def masked() -> None:
+        name = f"llvm.masked.store.v{LANES}f32.p0"
+        call(builder, name, ir.VoidType(), value, address, I32(1), _first_lanes(builder, count))
+
+    if _AVX512:
+        masked()
+        return
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            emit_store(builder, at, value)
+        with part:
+            masked()
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    return value if kind == vector_type else emit_splat(builder, context.cast(builder, value, kind, types.float32))
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    def typer(left: Any, right: Any) -> Any:
+        fits = all(isinstance(kind, (_VectorType, types.Number)) for kind in (left, right))
+        return vector_type if fits and vector_type in (left, right) else None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        left, right = (_as_vector(context, builder, *each) for each in zip(args, signature.args, strict=True))
+        return getattr(builder, instruction)(left, right, flags=("contract",))
+
+    type_callable(function)(lambda context: typer)
+    for kinds in ((_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)):
+        lower_builtin(function, *kinds)(emit)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define_operator(getattr(operator, _name), _instruction)
+    _define_operator(getattr(operator, "i" + _name), _instruction)
+
+
+@intrinsic
+def splat(typing: Any, number: Any) -> Any:
+    """A number in every lane."""
+    return vector_type(types.float32), lambda context, builder, signature, args: emit_splat(builder, args[0])
+
+
+@intrinsic
+def load(typing: Any, at: Any) -> Any:
+    return vector_type(floats_type), lambda context, builder, signature, args: emit_load(builder, *args)
+
+
+@intrinsic
+def load_some(typing: Any, at: Any, count: Any) -> Any:
+    """The next ``min(count, LANES)`` floats, then zeros."""
+    return vector_type(floats_type, types.int64), lambda context, builder, signature, args: emit_load(builder, *args)
+
+
+@intrinsic
+def store(typing: Any, at: Any, value: Any) -> Any:
+    return types.void(floats_type, vector_type), lambda context, builder, signature, args: emit_store(builder, *args)
+
+
+@intrinsic
+def store_some(typing: Any, at: Any, value: Any, count: Any) -> Any:
+    """Store the first ``min(count, LANES)`` lanes."""
+    signature = types.void(floats_type, vector_type, types.int64)
+    return signature, lambda context, builder, signature, args: emit_store(builder, *args)
+
+
+@inlined
+def padded(count: int) -> int:
+    """`count` rounded up to whole vectors."""
+    return (count + LANES - 1) & -LANES
+
+
+@inlined
+def pitch(count: int) -> int:
+    """A row stride for `count` floats: an odd number of cache lines, so that rows spread over the cache's sets."""
+    return (count + 15) & -16 | 16
+
+
+@inlined
+def fill(out: Floats, value: float, count: int) -> None:
+    for j in range(0, count, LANES):
+        store_some(out + j, splat(value), count - j)
+
+
+@inlined
+def copy(out: Floats, source: Floats, count: int) -> None:
+    for j in range(0, count, LANES):
+        store_some(out + j, load_some(source + j, count - j), count - j)
+
+
+@inlined
+def add(out: Floats, source: Floats, count: int) -> None:
+    for j in range(0, count, LANES):
+        store_some(out + j, load_some(out + j, count - j) + load_some(source + j, count - j), count - j)
