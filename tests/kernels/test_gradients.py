@@ -143,9 +143,13 @@ def test_any_stack_masks_and_window(data):
         return data.draw(st.integers(low, high))
 
     kind, steps, all_states = ["LSTM", "GRU"][draw(0, 1)], draw(1, 10), draw(0, 4) == 4
-    case = make(kind, draw(1, 3), draw(1, 20), draw(1, 36), draw(1, 9), steps, draw(0, 3) < 3, draw(0, 2) > 0, draw(0, 99))
+    case = make(
+        kind, draw(1, 3), draw(1, 20), draw(1, 36), draw(1, 9), steps, draw(0, 3) < 3, draw(0, 2) > 0, draw(0, 99)
+    )
     outputs = draw(0, steps)
-    check(case, outputs, None if all_states else draw(0, steps + 1) or None, all_states, draw(0, 3) if outputs else None)
+    check(
+        case, outputs, None if all_states else draw(0, steps + 1) or None, all_states, draw(0, 3) if outputs else None
+    )
 
 
 @kinds
@@ -233,6 +237,10 @@ def test_gradients_that_are_not_needed_are_left_out(kind):
     case = make(kind, 2, 3, 7, 2, 6)
     y, state, tape = case.run()
     args = case.shape, case.weights, tape, 2, y, state
-    full, no_dx, no_dweights = fused.backward(*args), fused.backward(*args, None, False), fused.backward(*args, None, True, False)
+    full, no_dx, no_dweights = (
+        fused.backward(*args),
+        fused.backward(*args, None, False),
+        fused.backward(*args, None, True, False),
+    )
     assert no_dx.dx is None and all(map(torch.equal, no_dx.dweights, full.dweights))
     assert no_dweights.dweights is None and torch.equal(no_dweights.dx, full.dx)

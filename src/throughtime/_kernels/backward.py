@@ -12,8 +12,9 @@ between `flush_denormals` and `restore_mode`.
 from typing import Any, NamedTuple
 
 from .cells import gru_backward, lstm_backward
-from .machine import Floats, aligned, allocate, floats, given, inlined, release, routine
+from .machine import Floats, aligned, allocate, floats, given, release
 from .products import PANEL, product
+from .routines import inlined, routine
 from .stack import (
     REAL,
     START,
@@ -207,16 +208,36 @@ def _step(
         copy(total + gates + span, line + input_column(stack, layer), depth)
 
     w_ih, w_hh, count = stack.weights[4 * layer], stack.weights[4 * layer + 1], lags * rows
-    product(dh, state_row, dh, state_row, dgates + state_side(stack), gates_row, 1, w_hh, size, PANEL, count, size, columns)
+    product(
+        dh, state_row, dh, state_row, dgates + state_side(stack), gates_row, 1, w_hh, size, PANEL, count, size, columns
+    )
     if layer:
-        product(scratch.dinput, scratch.input_row, floats(0), 0, dgates, gates_row, 1, w_ih, size, PANEL, count, size, columns)
+        product(
+            scratch.dinput,
+            scratch.input_row,
+            floats(0),
+            0,
+            dgates,
+            gates_row,
+            1,
+            w_ih,
+            size,
+            PANEL,
+            count,
+            size,
+            columns,
+        )
 
     for row in range(rows):
         line = tape + row * width
         for index in range(row, count if line[REAL] != 0 else 0, rows):
             ours = dh + index * state_row
             if layer:
-                below, dinput, noise = ours + -2 * span, scratch.dinput + index * scratch.input_row, line + (saved - size)
+                below, dinput, noise = (
+                    ours + -2 * span,
+                    scratch.dinput + index * scratch.input_row,
+                    line + (saved - size),
+                )
                 for j in range(0, size, LANES):
                     store(below + j, load(below + j) + load(dinput + j) * load_some(noise + j, size - j))
             for part in range(1 + stack.lstm if line[START] != 0 else 0):
@@ -227,7 +248,9 @@ def _step(
 
 
 @inlined
-def _settle(stack: Stack, job: Backward, scratch: _Scratch, sums: Any, filled: int, t: int, top: int, rows: int) -> None:
+def _settle(
+    stack: Stack, job: Backward, scratch: _Scratch, sums: Any, filled: int, t: int, top: int, rows: int
+) -> None:
     """Turn the pending rows, the last of which are step `t`'s, into gradients of the weights and of x."""
     columns, stride = gate_rows(stack), scratch.pending_row
     gates = padded(state_side(stack) + columns)
@@ -238,12 +261,28 @@ def _settle(stack: Stack, job: Backward, scratch: _Scratch, sums: Any, filled: i
             dgates, depth = pending + side * state_side(stack), input_size(stack, layer + side)
             operand = pending + gates + (0 if side else padded(stack.hidden))
             if given(dweight):
-                product(dweight, depth, dweight, depth, dgates, 1, stride, operand, stride, PANEL, columns, depth, filled)
+                product(
+                    dweight, depth, dweight, depth, dgates, 1, stride, operand, stride, PANEL, columns, depth, filled
+                )
             if given(dbias):
                 product(dbias, 0, dbias, 0, scratch.one, 0, 0, dgates, stride, PANEL, 1, columns, filled)
     if given(job.dx):
         size, dinput, input_row = stack.inputs, scratch.dinput, scratch.input_row
-        product(dinput, input_row, floats(0), 0, scratch.pending, stride, 1, stack.weights[0], size, PANEL, filled, size, columns)
+        product(
+            dinput,
+            input_row,
+            floats(0),
+            0,
+            scratch.pending,
+            stride,
+            1,
+            stack.weights[0],
+            size,
+            PANEL,
+            filled,
+            size,
+            columns,
+        )
         for step in range(t + filled // rows - 1, t - 1, -1):
             for row in range(top, top + rows):
                 copy(job.dx + (step * job.batch + row) * size, dinput, size)

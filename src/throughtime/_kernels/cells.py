@@ -7,7 +7,8 @@ vectors, and `gates` must be readable for one vector past its end.
 """
 
 from .activations import sigmoid, tanh
-from .machine import Floats, inlined
+from .machine import Floats
+from .routines import inlined
 from .vectors import LANES, Vector, load, load_some, splat, store, store_some
 
 

@@ -26,7 +26,11 @@ class _Notice(event.Listener):
 
     def on_start(self, _: Any) -> None:
         if not self.said and sys.stderr is not None:
-            print(f"throughtime: compiling {self.what} for this processor (first use only)...", file=sys.stderr, flush=True)
+            print(
+                f"throughtime: compiling {self.what} for this processor (first use only)...",
+                file=sys.stderr,
+                flush=True,
+            )
         self.said = True
 
     def on_end(self, _: Any) -> None:

@@ -7,8 +7,9 @@ Compiled code may call ``forward(stack, Forward(...), first, last)`` itself, wit
 from typing import Any, NamedTuple
 
 from .cells import gru_forward, lstm_forward
-from .machine import Floats, aligned, allocate, given, inlined, release, routine
+from .machine import Floats, aligned, allocate, given, release
 from .products import PANEL, dots, pack, packed_size, product
+from .routines import inlined, routine
 from .stack import (
     REAL,
     START,
@@ -150,14 +151,32 @@ def _step(stack: Stack, job: Forward, scratch: _Scratch, tape: Floats, t: int, t
             if scratch.packs:
                 base, base_row = (out if adds else bias), adds * scratch.gates_row
                 panel = PANEL * padded(depth)
-                product(out, scratch.gates_row, base, base_row, operand, width, 1, packed, PANEL, panel, rows, columns, depth)
+                product(
+                    out,
+                    scratch.gates_row,
+                    base,
+                    base_row,
+                    operand,
+                    width,
+                    1,
+                    packed,
+                    PANEL,
+                    panel,
+                    rows,
+                    columns,
+                    depth,
+                )
                 packed += packed_size(columns, depth)
             else:
                 for row in range(0 if adds else rows):
                     copy(out + row * scratch.gates_row, bias, columns)
                 dots(out, scratch.gates_row, operand, width, stack.weights[4 * layer + side], rows, columns, depth)
         for row in range(rows):
-            line, h, gates = tape + row * width, state + row * scratch.state_row, scratch.gates + row * scratch.gates_row
+            line, h, gates = (
+                tape + row * width,
+                state + row * scratch.state_row,
+                scratch.gates + row * scratch.gates_row,
+            )
             if line[REAL] == 0:
                 fill(line + saved + (1 + stack.lstm) * size, 0.0, 4 * size)
             elif stack.lstm:

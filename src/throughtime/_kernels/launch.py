@@ -26,7 +26,9 @@ _JOB = _STACK + len(Stack._fields)
 
 def _reader(fields: Any, **pointers: Any) -> Any:
     """An intrinsic that reads a named tuple from int64 words. Fields that are neither int nor named are floats."""
-    kinds = [types.int64 if kind is int else pointers.get(name, floats_type) for name, kind in fields.__annotations__.items()]
+    kinds = [
+        types.int64 if kind is int else pointers.get(name, floats_type) for name, kind in fields.__annotations__.items()
+    ]
     result = types.NamedTuple(kinds, fields)
 
     @intrinsic

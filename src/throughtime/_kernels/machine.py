@@ -9,9 +9,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, compiler
+from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 # The processor that Numba compiles for: the host, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say otherwise.
 TRIPLE, CPU, FEATURES = cpu_target.target_context.codegen().magic_tuple()
@@ -19,32 +19,6 @@ X86, ARM = TRIPLE.startswith("x86_64"), TRIPLE.startswith(("aarch64", "arm64"))
 
 Floats = Any  # a pointer to float32, in annotations
 I32, I64 = ir.IntType(32), ir.IntType(64)
-
-
-class _Unfinished(codegen.JITCodeLibrary):
-    """LLVM code that is only linked into its callers.
-
-    Numba would optimise and assemble each function, callees included, at every level of the call tree. Doing it once,
-    for the entry point, takes a third of the time.
-    """
-
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-
-
-class _Pipeline(compiler.Compiler):
-    def define_pipelines(self) -> Any:
-        self.state.library = _Unfinished(self.state.targetctx.codegen(), "throughtime")
-        return super().define_pipelines()
-
-
-# These mark a function for compiled code to call. It is compiled with its first caller, once for all integer constants.
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "pipeline_class": _Pipeline}
-routine = register_jitable(**_OPTIONS)
-inlined = register_jitable(**_OPTIONS, forceinline=True)
 
 
 class _FloatsType(types.CPointer):

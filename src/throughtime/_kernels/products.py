@@ -14,7 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .machine import I64, Floats, call, floats_type, given, inlined, routine
+from .machine import I64, Floats, call, floats_type, given
+from .routines import inlined, routine
 from .vectors import INTEGERS, LANES, REGISTERS, VECTOR, ZERO, emit_load, emit_splat, emit_store, fill, padded
 
 _WIDEST = 4 if REGISTERS == 32 else 3  # vectors across a tile
@@ -118,7 +119,9 @@ def product(
             fill(out + i * out_row, 0.0, columns)
         base, base_row = out, out_row
     for j in range(0, columns, PANEL):
-        _panel((out + j, out_row, base + j, base_row, a, a_row, a_step, b, b_step, rows, min(PANEL, columns - j), depth))
+        _panel(
+            (out + j, out_row, base + j, base_row, a, a_row, a_step, b, b_step, rows, min(PANEL, columns - j), depth)
+        )
         b += b_panel
 
 

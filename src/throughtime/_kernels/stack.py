@@ -6,7 +6,8 @@ dropout noise (not for the first layer), the entering ``h``, for an LSTM the ent
 
 from typing import Any, NamedTuple
 
-from .machine import Floats, inlined, routine
+from .machine import Floats
+from .routines import inlined, routine
 from .vectors import copy
 
 START, REAL = 0, 1  # columns of the tape

@@ -12,7 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from .machine import ARM, FEATURES, I32, I64, Floats, call, floats_type, inlined
+from .machine import ARM, FEATURES, I32, I64, Floats, call, floats_type
+from .routines import inlined
 
 _AVX512, _AVX = ("+avx512f" in FEATURES.split(",")), ("+avx" in FEATURES.split(","))
 LANES = 16 if _AVX512 else 8 if _AVX else 4
