@@ -1,0 +1,66 @@
+"""Runs a script under the doctor, in the surroundings that `python SCRIPT` would give it."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+
+from .._diagnostics.doctor import Examination
+from .._diagnostics.report import Report
+
+_DOCTOR = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_diagnostics", "observe")
+
+
+def examine(command: list[str], steps: int | None) -> tuple[Report, bool]:
+    """Run a script with its arguments. Returns the report, and whether the script succeeded."""
+    path = os.path.abspath(command[0])
+    examination = Examination(steps, quiet=True, script=path)
+    with _as_main(path, command) as main:
+        try:
+            with examination as report:
+                with open(path, "rb") as file:
+                    code = compile(file.read(), path, "exec", dont_inherit=True)
+                exec(code, vars(main))
+        except SystemExit as leaving:
+            if not isinstance(leaving.code, int | None):
+                print(leaving.code, file=sys.stderr)
+            return report, leaving.code in (None, 0)
+        except BaseException as error:
+            trace = _without_our_frames(error.__traceback__)
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
+            return report, False
+    return report, True
+
+
+@contextmanager
+def _as_main(path: str, command: list[str]) -> Iterator[ModuleType]:
+    main = ModuleType("__main__")
+    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins, __annotations__={})
+    main.__loader__ = SourceFileLoader("__main__", path)
+    before = sys.modules["__main__"], sys.argv, sys.path[:], sys.stdout, sys.stderr
+    sys.modules["__main__"], sys.argv = main, list(command)
+    if not sys.flags.safe_path:
+        sys.path[:1] = [os.path.dirname(os.path.realpath(path))]
+    try:
+        yield main
+    finally:
+        if sys.stdout is not before[3] and not getattr(sys.stdout, "closed", True):
+            sys.stdout.flush()
+        sys.modules["__main__"], sys.argv, sys.path[:], sys.stdout, sys.stderr = before
+
+
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    entries = []
+    while trace is not None:
+        file = trace.tb_frame.f_code.co_filename
+        if file != __file__ and not file.startswith(_DOCTOR):
+            entries.append(trace)
+        trace = trace.tb_next
+    for entry in reversed(entries):
+        trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trace

@@ -1,0 +1,107 @@
+"""Weights that are meant to learn, but that the loss's gradient cannot reach."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..observe import names, source
+from ..observe.graph import Backward
+from ..observe.ops import Op
+from ..observe.origins import Cut
+from ..observe.run import Check, Run
+from ..observe.sites import Line, Site
+
+_LEAVING = frozenset({"numpy", "__array__", "item", "tolist", "__float__"})
+_REWRAPPING = frozenset({"tensor", "as_tensor", "new_tensor", "nn.Parameter", "Variable"})
+_CONSEQUENCES = ("evaluation-holds-graph", "gradient-discarded", "frozen-batchnorm", "state-cut-every-step")
+
+
+def describe(cut: Cut) -> tuple[str, str]:
+    """What a cut is, and how to undo it."""
+    what = names.quoted(source.receiver(cut.line), "the value")
+    if cut.how == "no_grad":
+        return (
+            "Gradients are turned off here",
+            "Run this with gradients on; to freeze weights, use requires_grad_(False).",
+        )
+    if cut.how in _REWRAPPING | _LEAVING:
+        fix = "Keep it a tensor throughout: use torch.stack, torch.cat or .to(), not NumPy, .item() or a constructor."
+        return f"This copies {what} without its history", fix
+    if cut.how in ("detach", "detach_", "data", "set data"):
+        return f"This takes {what} out of the graph", "Use the tensor itself, without .detach() or .data."
+    return f"`{cut.how}` has no derivative", "Compute the loss from the values before it, such as the logits."
+
+
+class CutPath(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.feeding: dict[Line, Cut] = {}  # cuts from which a value has reached a loss
+        self.leaving: dict[Line, Cut] = {}  # values that left torch during this forward pass
+        self.returned: dict[Line, Cut] = {}  # those after which something came back in
+        self.frozen: Site | None = None
+
+    def on_op(self, op: Op) -> None:
+        if op.name in _LEAVING:
+            # The latest cut is the one at this line: detach() comes before numpy().
+            cut = max(op.origin.marked(Cut), key=lambda cut: cut.tick, default=None)
+            if cut and cut.passes == self.run.iteration - 1 and cut.made > self.run.last_backward:
+                self._keep(self.leaving, cut)
+        elif self.leaving and op.graph and not op.site.managed:
+            # A value from outside torch has no origin, or that of a constructor.
+            for tensor, known in zip(op.inputs, op.sources, strict=True):
+                made_since = known is not None and known.op in _REWRAPPING and not known.marks
+                if (made_since or known is None) and not self._is_weight(tensor):
+                    for cut in self.leaving.values():
+                        self._keep(self.returned, cut)
+
+    def _is_weight(self, tensor: object) -> bool:
+        weight = self.run.weights.table.get(tensor)
+        return weight is not None and weight.lasting
+
+    @staticmethod
+    def _keep(cuts: dict[Line, Cut], cut: Cut) -> None:
+        known = cuts.get(cut.line)
+        cuts[cut.line] = replace(cut, weights=cut.weights | known.weights) if known else cut
+
+    def on_backward(self, backward: Backward) -> None:
+        for cut in backward.loss.marked(Cut):
+            self._keep(self.feeding, cut)
+        if not any(self._is_weight(leaf) for leaf in backward.leaves):
+            for cut in self.leaving.values():
+                self._keep(self.returned, cut)
+
+    def on_backward_done(self, backward: Backward) -> None:
+        self.leaving.clear()
+
+    def on_backward_error(self, backward: Backward, error: Exception) -> None:
+        if all(root.requires_grad for root in backward.roots):
+            return
+        cuts = list(backward.loss.marked(Cut)) or list(self.leaving.values())
+        evidence = f"the loss at {backward.site.line} in iteration {self.run.iteration} has no graph at all"
+        if cuts:
+            cut = max(cuts, key=lambda cut: (cut.weights.bit_count(), cut.tick))
+            what, fix = describe(cut)
+            message = f"{what}, so {evidence}, and {self.run.weights.listed(cut.weights)} cannot learn."
+            self.report("gradient-cut", "error", cut.line, message, fix, _CONSEQUENCES)
+        elif self.run.frozen:
+            line = max(self.run.frozen.values(), key=lambda frozen: frozen[1])[0].line
+            message = f"This freezes every weight that the loss depends on, so {evidence}."
+            self.report("gradient-cut", "error", line, message, "Leave requires_grad on for the weights to be trained.")
+
+    def on_end(self) -> None:
+        weights, starved = self.run.weights, 0
+        for weight in weights.all:
+            if not (weight.gradients or weight.written) and any(trainer.steps for trainer in weight.trainers):
+                starved |= weight.bit
+        # The cut that explains most comes first; of those in a row, the one nearest to the loss.
+        for cuts in (self.feeding, self.returned):
+            for cut in sorted(cuts.values(), key=lambda cut: (-(cut.weights & starved).bit_count(), -cut.tick)):
+                if behind := cut.weights & starved:
+                    starved &= ~behind
+                    what, fix = describe(cut)
+                    message = (
+                        f"{what}, between the loss and {weights.listed(behind)}. The optimizer holds these weights, "
+                        f"but they got no gradient in {self.run.updates} updates."
+                    )
+                    fix += " If they are not meant to learn, leave them out of the optimizer."
+                    self.report("gradient-cut", "warning", cut.line, message, fix, _CONSEQUENCES)

@@ -1,0 +1,74 @@
+"""Flags of 0 and 1 are used as row numbers, where a boolean mask was meant."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..observe import names
+from ..observe.ops import Op
+from ..observe.origins import Cut
+from ..observe.run import Check, Run
+from ..observe.sites import Site
+
+
+@dataclass
+class _Use:
+    state: str
+    flags: str
+    example: list[int]
+    calls: int = 0
+    raised: bool = False
+
+
+class FlagsAsIndices(Check):
+    ops = frozenset({"__setitem__", "__getitem__", "index_put_", "index_put", "index_fill_", "index_fill"})
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.uses: dict[Site, _Use] = {}
+        self.innocent: set[Site] = set()  # sites that have used a real row number
+
+    def on_op(self, op: Op) -> None:
+        state, known = op.inputs[0], op.sources[0]
+        if op.site in self.innocent or not op.site.direct or not state.is_floating_point() or len(op.args) < 2:
+            return
+        if known is None or known.pure or not (known.weights or any(known.marked(Cut)) or "zeros" in known.op):
+            return
+        if "fill" in op.name:
+            indices = {op.args[1]: op.argument(2, "index")}
+        else:
+            items = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
+            after = next((axis for axis, item in enumerate(items) if item is ...), len(items))
+            indices = {axis if axis < after else axis - len(items): item for axis, item in enumerate(items)}
+        arrays = {axis: item for axis, item in indices.items() if isinstance(item, torch.Tensor | np.ndarray | list)}
+        if len(arrays) != 1 or any(item is None for item in indices.values()):
+            return
+        ((axis, given),) = arrays.items()
+        flags = torch.as_tensor(given)
+        if flags.dtype not in (torch.int64, torch.int32) or flags.numel() != state.shape[axis] or flags.numel() < 3:
+            return
+        if flags.min() < 0 or flags.max() > 1:
+            self.innocent.add(op.site)
+            return
+        use = self.uses.get(op.site)
+        if use is None:
+            what = names.quoted(self.run.name(state), "the state"), names.quoted(self.run.name(given), "the index")
+            use = self.uses[op.site] = _Use(*what, [])
+        use.calls += 1
+        if not use.raised:
+            use.example, use.raised = flags.flatten()[:8].tolist(), bool(flags.any())
+
+    def on_end(self) -> None:
+        for site, use in self.uses.items():
+            if site not in self.innocent:
+                message = (
+                    f"In {use.calls} calls, {use.flags} had one integer for each row of {use.state}, always 0 or 1 "
+                    f"(it began {use.example}). Integers are row numbers: only rows 0 and 1 are ever picked."
+                )
+                fix = "Make the flags a mask with .bool(). To reset rows of a state, use torch.where, or starts= in tt.Stateful."
+                self.report(
+                    "flags-as-indices", "warning" if use.raised and use.calls > 1 else "note", site.line, message, fix
+                )

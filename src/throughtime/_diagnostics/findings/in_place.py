@@ -1,0 +1,132 @@
+"""A tensor that the backward pass needs was changed in place."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ..observe import names
+from ..observe.graph import Backward
+from ..observe.ops import Op
+from ..observe.origins import Origin, WeakTable
+from ..observe.run import Check, Crash, Run, Update
+from ..observe.sites import Site
+
+_VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
+
+
+@dataclass(slots=True)
+class _Write:
+    """Successive writes to one storage from one site, which took it to the versions `first` to `last`."""
+
+    site: Site
+    op: str
+    first: int
+    last: int
+    tick: int
+
+
+class InPlaceWrite(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.writes: WeakTable[deque[_Write]] = WeakTable()
+        self.refusal: tuple[Site, tuple[object, ...], str] | None = None
+
+    def on_op(self, op: Op) -> None:
+        if op.name != "set data":
+            for tensor in op.written:
+                self._log(tensor, op.site, op.name)
+
+    def on_updated(self, update: Update, parameters: list[torch.Tensor]) -> None:
+        for parameter in parameters:
+            self._log(parameter, update.site, "step")
+
+    def _log(self, tensor: torch.Tensor, site: Site, op: str) -> None:
+        storage = _storage(tensor)
+        if storage is None or tensor.is_inference():
+            return
+        log, version, tick = self.writes.get(storage), tensor._version, self.run.lineage.tick
+        if log is None:
+            self.writes.set(storage, log := deque(maxlen=16))
+        if log and log[-1].site is site and log[-1].last <= version:
+            log[-1].last, log[-1].tick = version, tick
+        else:
+            log.append(_Write(site, op, version, version, tick))
+
+    def on_op_error(self, op: Op, error: Exception) -> None:
+        refused = "in-place operation" in str(error) or "modified inplace" in str(error)
+        if op.written and refused:
+            tensor = op.written[0]
+            what = names.quoted(self.run.name(tensor) or self.run.name(tensor._base), "a tensor")
+            self.refusal = op.site, error.args, what
+
+    def on_crash(self, crash: Crash) -> None:
+        if self.refusal and self.refusal[1] == crash.error.args:
+            site, _, what = self.refusal
+            message = (
+                f"This writes in place to {what}, a leaf that requires grad or a view that autograd cannot follow."
+            )
+            fix = "Make a new tensor (clone it first). To change a weight by hand, do so under torch.no_grad()."
+            self.report("in-place-write", "error", site.line, message, fix)
+
+    def on_backward_error(self, backward: Backward, error: Exception) -> None:
+        versions = _VERSIONS.search(str(error))
+        if not versions:
+            return
+        now, expected = map(int, versions.groups())
+        saved, needer = next(_spoiled(backward, versions.group()), (None, None))
+        logs = self.writes.values() if saved is None else [self.writes.get(_storage(saved)) or deque()]
+        # The write that counts is the first one after the tensor was saved.
+        candidates = [
+            next(write for write in log if write.last > expected) for log in logs if log and log[-1].last == now
+        ] or [log[-1] for log in logs if log and saved is not None]
+        if not candidates:
+            return
+        write = max(candidates, key=lambda write: write.tick)
+        what = names.quoted(self._name(saved), "a tensor")
+        who = f"`{needer.op}` at {needer.site.line}" if needer else "an earlier operation"
+        message = (
+            f"This changes {what} in place, after {who} saved it for the backward pass in iteration "
+            f"{self.run.iteration}. It was saved at version {expected} and is now at version {now}."
+        )
+        if write.op == "step":
+            fix = "Call every backward() that needs these weights before this step, or run the forward pass again after it."
+        else:
+            fix = (
+                "Make a new tensor instead: `a = a + b` for `a += b`, torch.where or a list and torch.stack for "
+                "`a[i] = b`, and no inplace=True. Or clone it before writing."
+            )
+        self.report("in-place-write", "error", write.site.line, message, fix)
+
+    def _name(self, saved: torch.Tensor | None) -> str | None:
+        storage = None if saved is None else _storage(saved)
+        found = [
+            (isinstance(value, torch.nn.Parameter) and "." not in name, value._base is not None, name)
+            for name, value in names.visible(self.run.frames()[::-1])
+            if storage is not None and names.is_tensor(value) and _storage(value) is storage
+        ]
+        return min(found, key=lambda item: item[:2])[2] if found else None
+
+
+def _storage(tensor: torch.Tensor) -> object:
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def _spoiled(backward: Backward, versions: str) -> Iterator[tuple[torch.Tensor, Origin]]:
+    """The saved tensors that fail with the same versions as the backward pass did, and who saved them."""
+    for node, origin in backward.nodes:
+        for attribute in [name for name in dir(node) if name.startswith("_raw_saved_")]:
+            try:
+                raw = getattr(node, attribute)
+                saved = list(raw) if isinstance(raw, tuple | list) else [raw]
+                if not any(item.unpack_hook for item in saved):  # unpacking a checkpoint would run the model
+                    getattr(node, "saved_tensors" if attribute == "_raw_saved_tensors" else attribute[4:], None)
+            except RuntimeError as error:
+                if versions in str(error):
+                    tensors = [item.data for item in saved if item.data is not None]
+                    current = [tensor for tensor in tensors if f"is at version {tensor._version};" in versions]
+                    yield from ((tensor, origin) for tensor in current or tensors)

@@ -1,0 +1,187 @@
+"""A backward pass reaches a graph that an earlier one has already been through."""
+
+from __future__ import annotations
+
+import ast
+from collections import deque
+from dataclasses import dataclass
+
+from ..observe import names, source
+from ..observe.graph import Backward
+from ..observe.ops import DETACHING, Op
+from ..observe.origins import Origin
+from ..observe.run import Check, Run
+from ..observe.sites import Line, Site
+from ..report import Severity
+
+_CONSEQUENCES = ("in-place-write", "no-optimizer", "graph-held", "evaluation-holds-graph", "gradient-cut")
+_RETAIN = " Remove retain_graph=True, which only hides this."
+_PATIENCE = 3
+
+
+@dataclass(frozen=True)
+class _Detach:
+    result: Origin
+    made: int  # the tick of the tensor that was detached
+    iteration: int  # and its iteration
+
+
+@dataclass(frozen=True)
+class _Cause:
+    code: str
+    line: Line
+    message: str
+    fix: str
+
+
+class StaleGraph(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.detaches: deque[_Detach] = deque(maxlen=256)
+        self.fed_by: dict[Site, Site] = {}  # the detach that last fed an operation
+        self.reuses: dict[tuple[Site, Site], tuple[Line, str | None]] = {}
+        self.sizes: dict[Site, list[int]] = {}
+
+    def on_op(self, op: Op) -> None:
+        if op.name in DETACHING:
+            known = op.sources[0]
+            if known and known.weights and not op.site.managed:
+                self.detaches.append(_Detach(op.origin, known.tick, known.iteration))
+        elif op.graph:
+            for tensor, known in zip(op.inputs, op.sources, strict=True):
+                if known is None:
+                    continue
+                if known.op in DETACHING and known.site.direct and op.site not in self.fed_by:
+                    self.fed_by[op.site] = known.site
+                if known.spent and tensor.requires_grad and (op.site, known.site) not in self.reuses:
+                    self.reuses[op.site, known.site] = self._handover(op.site, known.spent.site, tensor)
+
+    def _handover(self, site: Site, backward: Site, tensor: object) -> tuple[Line, str | None]:
+        """The outermost line of the loop that hands the old tensor on, and the name that it uses."""
+        frames = self.run.frames()
+        for frame in frames[-len(site.apart_from(backward)) :]:
+            if name := names.mentioned(tensor, frame, frame.f_lineno):
+                return Line(frame.f_code.co_filename, frame.f_lineno), name
+        return site.line, self.run.name(tensor)
+
+    def on_backward_error(self, backward: Backward, error: Exception) -> None:
+        crossings = backward.crossings
+        if "modified by an inplace operation" in str(error):
+            crossings = [(user, old) for user, old in crossings if self._across_updates(backward, old)]
+        elif "backward through the graph a second time" not in str(error):
+            return
+        if crossings:
+            # Views of weights save nothing, so they are the cause only if nothing else is.
+            self._report(backward, min(crossings, key=lambda edge: (edge[1].pure, -edge[1].tick)), "error", "")
+
+    def on_backward_done(self, backward: Backward) -> None:
+        crossings = [
+            (user, old)
+            for user, old in backward.crossings
+            if user and not old.pure and self._across_updates(backward, old)
+            if not (user.site.managed or old.site.managed or user.op == "unseen")
+        ]
+        sizes = self.sizes.get(backward.site, [])
+        if not crossings or len(sizes) >= _PATIENCE or backward.create_graph:
+            return
+        self.sizes[backward.site] = sizes = [*sizes, len(backward.nodes)]
+        if len(sizes) == _PATIENCE:
+            grows = sizes[0] < sizes[1] < sizes[2]
+            figures = ", ".join(map(str, sizes))
+            extra = f" The graph grows with every update ({figures} nodes), and so do time and memory." if grows else ""
+            if grows or backward.record.retained:
+                self._report(backward, max(crossings, key=lambda edge: edge[1].tick), "warning", extra)
+
+    def _across_updates(self, backward: Backward, old: Origin) -> bool:
+        """Whether the same backward() has been through it before, ahead of an update."""
+        spent = old.spent
+        if spent is None or spent.updates == self.run.updates:
+            return False
+        return spent.site is backward.site or any(origin.site is old.site for origin in backward.fresh)
+
+    def _report(self, backward: Backward, edge: tuple[Origin | None, Origin], severity: Severity, extra: str) -> None:
+        user, old = edge
+        assert old.spent is not None
+        line, name = self.reuses.get((user.site, old.site), (user.site.line, None)) if user else (None, None)
+        name = name or self._find_name(old)
+        what = names.quoted(name, "a tensor")
+        evidence = (
+            f"{what[0].upper() + what[1:]} was made at {old.site.line} in iteration {old.iteration}, and backward() at "
+            f"{old.spent.site.line} has been through its graph. Iteration {self.run.iteration} "
+            + (f"uses it again at {line}, history and all." if line else "goes through it again.")
+        )
+        again = {origin.site for origin in backward.fresh}
+        if user and line and any(origin.site in again for origin in backward.stale):
+            cause = self._carried(user, old, line, what)
+        else:
+            cause = self._not_carried(backward, user, old, what)
+        retained = _RETAIN if old.spent.retained else ""
+        message = f"{cause.message} {evidence}{extra}"
+        self.report(cause.code, severity, cause.line, message, cause.fix + retained, _CONSEQUENCES)
+
+    def _find_name(self, old: Origin) -> str | None:
+        found = names.visible(self.run.frames()[::-1])
+        return next((name for name, value in found if self.run.lineage.peek(value) is old), None)
+
+    def _carried(self, user: Origin, old: Origin, line: Line, what: str) -> _Cause:
+        """The tensor passes from each iteration to the next."""
+        for detach in reversed(self.detaches):
+            if detach.made == old.tick and not detach.result.user and (dropped := _dropped_at(detach.result.site)):
+                message = "The result of detach() is thrown away; it does not change the tensor that it is called on."
+                return _Cause("detach-dropped", dropped, message, f"Assign the detached tensor back to {what}.")
+        if user.op in ("__setitem__", "copy_", "index_copy_", "index_put_", "scatter_"):
+            fix = "Make a new buffer in each iteration (or a list and torch.stack), or detach it before it is refilled."
+            message = "A buffer is refilled in each iteration, and every write adds to the graph that it already has."
+            return _Cause("buffer-reused", user.site.line, message, fix)
+        siblings = [
+            d for d in self.detaches if d.iteration == old.iteration and d.result.consumer and d.result.site.direct
+        ]
+        if siblings and old.weights and not _is_loss(user, old):
+            nearest = min(siblings, key=lambda detach: (abs(detach.made - old.tick), -detach.result.tick))
+            fix = f"Detach {what} here as well: every tensor of the state needs it."
+            return _Cause("state-partly-detached", nearest.result.site.line, "Only part of the state is detached.", fix)
+        if rare := self.fed_by.get(user.site):
+            message = "The state is detached here, but not before every update."
+            fix = f"Move this into the loop that calls backward(), so that {what} is detached each time."
+            return _Cause("state-not-detached", rare.apart_from(user.site)[0], message, fix)
+        if _is_loss(user, old):
+            fix = (
+                f"Start {what} afresh after each backward(); for a running total, add loss.item() to another variable."
+            )
+            return _Cause("state-not-detached", line, "The loss is built on top of the previous one.", fix)
+        fix = f"Detach {what} once per update, before it is used again, or let tt.Stateful carry the state."
+        return _Cause("state-not-detached", line, "The carried state is never cut from the previous graph.", fix)
+
+    def _not_carried(self, backward: Backward, user: Origin | None, old: Origin, what: str) -> _Cause:
+        """The tensor is made once and used for several backward passes."""
+        assert old.spent is not None
+        if old.spent.site is not backward.site:
+            message = "Two backward passes share part of a graph, and the first one frees it."
+            if user and old.consumer and old.consumer is not user.site and old.spent.updates < self.run.updates:
+                fix = f"If this loss should not train what made {what}, detach it here. Otherwise compute it again."
+                return _Cause("graph-shared", old.consumer.apart_from(user.site)[0], message, fix)
+            fix = "Add the losses and call backward() once, or run the forward pass again for the second loss."
+            return _Cause("graph-shared", old.spent.site.line, message, fix)
+        weighted = [origin for origin in backward.stale if origin.direct and origin.tick <= old.tick]
+        maker = max(weighted, key=lambda origin: origin.tick, default=old)
+        weights = self.run.weights
+        if any(weight.trained for weight in weights.among(old.weights)):
+            fix = (
+                f"It depends on weights that are being trained ({weights.listed(old.weights)}). Compute it inside the "
+                "loop, or under torch.no_grad() if it is meant as a constant."
+            )
+        else:
+            fix = "Compute it under torch.no_grad(), or wrap the module in tt.Frozen."
+        return _Cause("computed-once", maker.site.caller, "This is computed once, with history, and then reused.", fix)
+
+
+def _is_loss(user: Origin, old: Origin) -> bool:
+    return old.scalar and user.op in ("add", "add_", "stack", "mul", "div")
+
+
+def _dropped_at(site: Site) -> Line | None:
+    """The line that lets a detached tensor go, unless it is kept for later."""
+    line = next(
+        (line for line in reversed(site.lines) if not isinstance(source.statement(line), ast.Return)), site.line
+    )
+    return None if source.stores(line) or not site.direct else line

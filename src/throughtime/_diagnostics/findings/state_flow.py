@@ -1,0 +1,169 @@
+"""A recurrent state that carries no gradient, or no information, from one step to the next."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from ..observe import names, source
+from ..observe.graph import Backward
+from ..observe.ops import DETACHING, FACTORIES, RECURRENT, Op, Recurrence
+from ..observe.origins import Cut, Origin
+from ..observe.run import Check, Run
+from ..observe.sites import Line, Site
+from .cut_path import describe
+
+_STEPS = 3
+_PRODUCTS = frozenset({"linear", "matmul", "mm", "addmm", "conv2d"})
+_CONSEQUENCES = ("gradient-fades-over-lags", "evaluation-holds-graph")
+
+
+@dataclass
+class _Slot:
+    """One tensor of a layer's state, at one site, and the calls in a row that got it in the same way."""
+
+    layer: tuple[int, int]
+    iteration: int = 0
+    cuts: int = 0
+    blanks: int = 0
+    cuts_ever: int = 0
+    tick: int = -1
+    calls: int = 0
+    cut: Cut | None = None
+    longest_cuts: int = 0
+    longest_blanks: int = 0
+    blank_line: Line | None = None
+    name: str | None = None
+
+
+class StateFlow(Check):
+    """Follows the state argument of torch's layers and cells, when they are called one step at a time."""
+
+    ops = RECURRENT
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.slots: dict[tuple[Site, tuple[int, int]], _Slot] = {}
+        self.carried: set[tuple[int, int]] = set()
+        self.remembers: set[tuple[int, int]] = set()
+
+    def on_op(self, op: Op) -> None:
+        call = Recurrence.of(op)
+        weight = self.run.weights.table.get(call.weight)
+        if not op.graph or weight is None:
+            return
+        for index, tensor in enumerate(call.state):
+            layer, known = (weight.bit, index), op.source(tensor)
+            if call.steps > 1 or op.site.managed or (known and known.weights & weight.bit):
+                self.carried.add(layer)
+                continue
+            slot = self.slots.setdefault((op.site, layer), _Slot(layer))
+            if slot.iteration != self.run.iteration:
+                slot.iteration, slot.cuts, slot.blanks = self.run.iteration, 0, 0
+            slot.calls += 1
+            cuts = [cut for cut in known.marked(Cut) if cut.weights & weight.bit] if known else []
+            tick = known.tick if known else id(tensor)
+            if cuts and tick != slot.tick:
+                self.remembers.add(layer)
+                slot.cut, slot.cuts, slot.cuts_ever = max(cuts, key=lambda c: c.tick), slot.cuts + 1, slot.cuts_ever + 1
+                slot.longest_cuts = max(slot.longest_cuts, slot.cuts)
+            elif tick == slot.tick or (known and known.op in FACTORIES):
+                slot.blanks += 1
+                if slot.blanks == _STEPS and slot.blank_line is None:
+                    slot.blank_line = _restart_line(op.site, known if tick != slot.tick else None)
+                    slot.name = self.run.name(tensor) if known is None or known.site.direct else None
+                slot.longest_blanks = max(slot.longest_blanks, slot.blanks)
+            slot.tick = tick
+
+    def on_end(self) -> None:
+        for (site, layer), slot in self.slots.items():
+            if layer in self.carried or not site.reached:
+                continue
+            weight = self.run.weights.listed(layer[0])
+            if slot.cut and slot.longest_cuts >= _STEPS - 1:
+                _report_cut(self, slot.cut, slot.longest_cuts, weight)
+            elif slot.cut and slot.cuts_ever >= _STEPS:
+                message = (
+                    f"The state of the layer with {weight} is cut after every single step, each with its own backward "
+                    "pass. It can then learn only what one step of history shows."
+                )
+                fix = "If that is not intended, cut it every few steps, or use tt.Stateful with window=tt.Sliding(k)."
+                self.report("state-cut-every-step", "note", slot.cut.line, message, fix)
+            elif slot.blank_line and layer not in self.remembers:
+                given = f"`{slot.name}`, which does not come from the step before" if slot.name else "a blank state"
+                message = (
+                    f"The layer with {weight} is called at {site.line} for {slot.longest_blanks} steps or more in a "
+                    f"row, each time with {given}. It remembers nothing."
+                )
+                fix = "Start the state once per sequence, and pass each step the state that the previous one returned."
+                self.report("state-not-passed", "warning", slot.blank_line, message, fix, _CONSEQUENCES)
+
+
+class HandwrittenStateCut(Check):
+    """Finds the same cut in any recurrence: a chain of cuts at one line, with single steps between them."""
+
+    def on_backward_done(self, backward: Backward) -> None:
+        for cut in backward.loss.marked(Cut):
+            by_hand = cut.site.direct and cut.how in DETACHING | {"set data", "tensor", "Variable", "nn.Parameter"}
+            if by_hand and cut.chain >= _STEPS - 1 and cut.passes == self.run.iteration - 1:
+                trained = cut.weights & backward.loss.weights
+                if trained and not trained & backward.loss.looped and cut.shape:
+                    _report_cut(self, cut, cut.chain + 1, self.run.weights.listed(trained))
+
+
+class HandwrittenStateNotPassed(Check):
+    """Finds a weight that is only ever multiplied by the zeros that a state starts from."""
+
+    ops = _PRODUCTS
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.blank: dict[int, tuple[Site, Line, str | None]] = {}
+        self.counts: dict[int, int] = {}
+        self.used = 0
+        self.last = 0  # the tick of the previous such product
+
+    def on_op(self, op: Op) -> None:
+        weights = op.origin.direct
+        if not op.graph or not weights & ~self.used:
+            return
+        starts = [(t, known) for t, known in zip(op.inputs, op.sources, strict=True) if known and "zeros" in known.op]
+        if op.site.managed or not starts or starts[0][0].requires_grad or torch.count_nonzero(starts[0][0]):
+            self.used |= weights
+            return
+        tensor, known = starts[0]
+        self.counts[weights] = count = self.counts.get(weights, 0) + 1
+        if count == _STEPS:
+            line = _restart_line(op.site, known if known.consumer is op.site and known.tick > self.last else None)
+            self.blank[weights] = op.site, line, self.run.name(tensor)
+        self.last = op.origin.tick
+
+    def on_backward_done(self, backward: Backward) -> None:
+        self.counts.clear()
+
+    def on_end(self) -> None:
+        for weights, (site, line, name) in self.blank.items():
+            if not weights & self.used and site.reached:
+                message = (
+                    f"At {site.line}, {self.run.weights.listed(weights)} only ever meets "
+                    f"{names.quoted(name, 'the state')} while it is all zeros, at every step. Nothing is remembered."
+                )
+                fix = "Start the state once per sequence, and pass each step the state that the previous one computed."
+                self.report("state-not-passed", "warning", line, message, fix, _CONSEQUENCES)
+
+
+def _report_cut(check: Check, cut: Cut, steps: int, weights: str) -> None:
+    message = (
+        f"{describe(cut)[0]} at every time step ({steps} times in a row before one backward pass). The state's value "
+        f"is carried, but no gradient travels back in time, so {weights} cannot learn to remember."
+    )
+    fix = "Pass the state on as it is, and detach it only once per update, between two windows."
+    check.report("state-cut-every-step", "warning", cut.line, message, fix, _CONSEQUENCES)
+
+
+def _restart_line(site: Site, remade: Origin | None) -> Line:
+    """The line in the time loop that makes a new state, or else the call there that should pass one."""
+    if remade is not None and remade.site.direct:
+        site = remade.site
+    return next((line for line in reversed(site.lines) if source.in_loop(line)), site.line)

@@ -1,0 +1,1 @@
+"""Records what a PyTorch run does, without changing it or keeping its tensors alive."""

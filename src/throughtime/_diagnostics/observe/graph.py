@@ -1,0 +1,86 @@
+"""One backward pass, and the graph that it is about to go through."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .origins import Origin
+from .sites import Site
+
+
+@dataclass(eq=False)
+class Pass:
+    """What outlives a backward pass. Its nodes refer to it, so it is alive exactly as long as part of its graph is."""
+
+    site: Site
+    iteration: int
+    updates: int
+    retained: bool
+
+
+@dataclass(eq=False)
+class Backward:
+    """A call of `backward()` or `autograd.grad()`. It holds the graph, so a check must not keep it.
+
+    Attributes:
+        gradients: The output gradients that the caller gave.
+        accumulates: It writes to `.grad`.
+        loss: The origins of the roots, merged.
+        nodes: Every node, with the origin of the operation that made it.
+        fresh: The origins that no earlier pass went through; `stale` are the others.
+        crossings: Edges from a fresh origin to a stale one. The first is None where the root itself is stale.
+        leaves: The tensors at the ends of the graph; `weights` is the mask of those that are weights.
+    """
+
+    record: Pass
+    roots: list[torch.Tensor]
+    gradients: list[torch.Tensor]
+    accumulates: bool
+    create_graph: bool
+    loss: Origin
+    nodes: list[tuple[Any, Origin]] = field(default_factory=list)
+    fresh: list[Origin] = field(default_factory=list)
+    stale: list[Origin] = field(default_factory=list)
+    crossings: list[tuple[Origin | None, Origin]] = field(default_factory=list)
+    leaves: list[torch.Tensor] = field(default_factory=list)
+    weights: int = 0
+
+    @property
+    def site(self) -> Site:
+        return self.record.site
+
+    def walk(self, key: object) -> None:
+        """Fill in the graph. `key` finds a node's origin in its metadata; nodes inside an operation have none."""
+        seen: set[Any] = set()
+        origins: set[Origin] = set()
+        todo: list[tuple[Any, Origin | None]] = [(root.grad_fn, None) for root in self.roots if root.grad_fn]
+        self.leaves += [root for root in self.roots if root.is_leaf and root.requires_grad]
+        while todo:
+            node, above = todo.pop()
+            origin = node.metadata.get(key) or above or self.loss
+            if origin.spent and origin is not above and not (above and above.spent):
+                self.crossings.append((above, origin))
+            if node in seen:
+                continue
+            seen.add(node)
+            self.nodes.append((node, origin))
+            if origin not in origins:
+                origins.add(origin)
+                (self.stale if origin.spent else self.fresh).append(origin)
+            for parent, _ in node.next_functions:
+                if type(parent) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
+                    if parent not in seen:
+                        seen.add(parent)
+                        self.leaves.append(parent.variable)
+                elif parent is not None:
+                    todo.append((parent, origin))
+
+    def spend(self) -> None:
+        """Record on the graph that the pass has run."""
+        for origin in self.fresh + self.stale:
+            origin.site.reached = True
+            if not self.create_graph:
+                origin.spent = self.record

@@ -1,0 +1,164 @@
+"""Hooks for the few things that a torch function mode does not see. All are undone on leaving the stack."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .watcher import Watcher
+
+_ABSENT = object()
+
+
+class Patches:
+    """Installs a watcher for the current thread."""
+
+    def __init__(self, watcher: Watcher, stack: ExitStack) -> None:
+        self.watcher, self.run, self.updates, self.stack = watcher, watcher.run, watcher.updates, stack
+        self.thread = threading.get_ident()
+        self.autocasts = 0
+
+    def install(self) -> None:
+        self.stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+        self.stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+        self._after(Optimizer, "add_param_group", self._enrol)
+        self._after(nn.Parameter, "__new__", self._parameter)
+        self._after(type(torch.autograd.Variable), "__call__", self._variable)
+        self._after(nn.Module, "train", self._mode)
+        self._after(torch.autocast, "__enter__", self._enter_autocast)
+        self._after(torch.autocast, "__exit__", self._exit_autocast)
+        self._after(torch.inference_mode, "__enter__", self._enter_inference)
+        self._replace(torch.utils, "swap_tensors", self._swap)
+        for layer in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
+            self._replace(layer, "__call__", self._unwatched_inference)
+        self.watcher.__enter__()
+        self.stack.callback(self._remove_watcher)
+
+    def _remove_watcher(self) -> None:
+        # The script may have left modes of its own above ours.
+        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+        for mode in reversed(modes):
+            if mode is not self.watcher:
+                torch._C._push_on_torch_function_stack(mode)
+        self.watcher.paused = True
+
+    def _active(self) -> bool:
+        return not torch.compiler.is_compiling() and not self.watcher.paused and threading.get_ident() == self.thread
+
+    def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        own, original = vars(owner).get(name, _ABSENT), inspect.getattr_static(owner, name)
+        static = isinstance(original, staticmethod)
+        original = original.__func__ if static else original
+        wrapper = functools.wraps(original)(wrap(original))
+        setattr(owner, name, staticmethod(wrapper) if static else wrapper)
+        self.stack.callback(lambda: delattr(owner, name) if own is _ABSENT else setattr(owner, name, own))
+
+    def _after(self, owner: Any, name: str, listener: Callable[..., None]) -> None:
+        def wrap(original: Any) -> Any:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                if self._active():
+                    self.watcher.guarded(listener, result, *args)
+                return result
+
+            return wrapper
+
+        self._replace(owner, name, wrap)
+
+    def _enrol(self, result: None, optimizer: Optimizer, *_: Any) -> None:
+        self.updates.enrol(optimizer, self.watcher.site())
+
+    def _parameter(self, result: Any, kind: type, data: Any = None, *_: Any) -> None:
+        site = self.watcher.site()
+        self.run.weights.created.set(result, (site, self.run.lineage.tick))
+        if isinstance(data, torch.Tensor) and data.grad_fn is not None and self.run.lineage.of(data, site).weights:  # type: ignore[union-attr]
+            self.watcher.rewrapped("nn.Parameter", data, result)
+
+    def _variable(self, result: Any, kind: type, data: Any = None, *_: Any) -> None:
+        if isinstance(data, torch.Tensor):
+            self.watcher.rewrapped("Variable", data, result)
+
+    def _mode(self, result: Any, module: nn.Module, *_: Any) -> None:
+        self.run.lineage.tick += 1
+        self.run.last_mode = site = self.watcher.site()
+        self.run.modes.set(module, (site, self.run.lineage.tick))
+
+    def _enter_autocast(self, *_: Any) -> None:
+        self.autocasts += 1
+        if self.autocasts == 1:
+            self.run.autocast = self.watcher.site()
+
+    def _exit_autocast(self, *_: Any) -> None:
+        self.autocasts = max(self.autocasts - 1, 0)
+        if not self.autocasts:
+            self.run.autocast = None
+
+    def _enter_inference(self, *_: Any) -> None:
+        self.run.lineage.no_grad = self.watcher.site()
+
+    def _swap(self, original: Any) -> Any:
+        """torch refuses to swap a tensor that has weak references."""
+
+        def wrapper(t1: torch.Tensor, t2: torch.Tensor) -> None:
+            weights = self.run.weights
+            for tensor in (t1, t2):
+                if weight := weights.table.get(tensor):
+                    weight.forget()
+                for table in (weights.table, weights.created, self.run.lineage.table, self.run.frozen):
+                    table.discard(tensor)
+            original(t1, t2)
+
+        return wrapper
+
+    def _unwatched_inference(self, original: Any) -> Any:
+        """Attention layers leave their fused path under any torch function mode, which would change their results."""
+
+        def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if (
+                not self._active()
+                or module.training
+                or torch.overrides._get_current_function_mode() is not self.watcher
+            ):
+                return original(module, *args, **kwargs)
+            with torch.overrides._pop_mode_temporarily():
+                return original(module, *args, **kwargs)
+
+        return wrapper
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._active():
+            return None
+        updates, guarded = self.updates, self.watcher.guarded
+        updates.stepping += 1
+        if updates.stepping > 1:  # one optimizer wraps another
+            return None
+        updates.stop_if_due()
+        site = self.watcher.site()
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            guarded(updates.begin, optimizer, site)
+            return None
+
+        def watched() -> Any:  # Lightning and L-BFGS run the forward and backward pass inside step()
+            depth, updates.stepping = updates.stepping, 0
+            loss = closure()
+            updates.stepping = depth
+            guarded(updates.begin, optimizer, site)
+            return loss
+
+        return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": watched})
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._active():
+            self.updates.stepping = max(self.updates.stepping - 1, 0)
+            if not self.updates.stepping:
+                self.watcher.guarded(self.updates.end, optimizer)

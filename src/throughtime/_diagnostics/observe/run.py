@@ -1,0 +1,167 @@
+"""The state of a watched run, and the interface of the checks that listen to it."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import nn
+
+from ..report import Finding, Severity
+from . import names, source
+from .graph import Backward
+from .lineage import Lineage
+from .ops import Op
+from .origins import WeakTable
+from .sites import Line, Site, Sites
+from .weights import Trainer, Weight, Weights
+
+Action = Literal["clear", "clip", "write", "read"]
+
+
+@dataclass(frozen=True)
+class Update:
+    """Weights are about to change: by an optimizer, or by hand if `trainer` is None."""
+
+    site: Site
+    trainer: Trainer | None
+    weights: int
+
+
+@dataclass(frozen=True)
+class Crash:
+    """An exception has ended the run. `frames` are those of its traceback, outermost first."""
+
+    error: BaseException
+    site: Site
+    frames: list[tuple[FrameType, int]]
+
+
+class Run:
+    """What all checks may ask about the run."""
+
+    def __init__(self, sites: Sites) -> None:
+        self.sites = sites
+        self.weights = Weights()
+        self.lineage = Lineage(self.weights)
+        self.trainers: list[Trainer] = []
+        self.updates = 0
+        self.crashed = False
+        self.autocast: Site | None = None  # the outermost open autocast block
+        self.modes: WeakTable[tuple[Site, int]] = WeakTable()  # the last train() or eval() called on a module
+        self.last_mode: Site | None = None
+        self.frozen: WeakTable[tuple[Site, int]] = WeakTable()  # where, and at which tick, parameters were frozen
+        self.last_backward = 0  # its tick
+        self.faults: list[str] = []
+        self._listeners: dict[str, list[Any]] = {}
+
+    @property
+    def iteration(self) -> int:
+        return self.lineage.iteration
+
+    def frames(self) -> list[FrameType]:
+        """The running frames of user code, outermost first."""
+        frames = self.sites.frames(sys._getframe(1))
+        return [frame for frame in frames if self.sites.owner(frame.f_code.co_filename) == "user"][::-1]
+
+    def name(self, value: object) -> str | None:
+        return names.name_of(value, self.frames()[::-1])
+
+    def modules(self) -> list[nn.Module]:
+        """The modules whose calls are running, innermost first."""
+        calls = (frame for frame in self.sites.frames(sys._getframe(1)) if frame.f_code.co_name == "_call_impl")
+        return [module for frame in calls if isinstance(module := names.variables(frame).get("self"), nn.Module)]
+
+    def made(self, parameter: torch.Tensor, otherwise: Site) -> Line:
+        """The line that constructed the layer which owns a parameter."""
+        created = self.weights.created.get(parameter)
+        return (created[0] if created else otherwise).line
+
+    def listen(self, check: Check) -> None:
+        for event, default in vars(Check).items():
+            if event.startswith("on_") and getattr(type(check), event) is not default:
+                keys = check.ops if event == "on_op" and check.ops else [event]
+                for key in keys:
+                    self._listeners.setdefault(key, []).append(getattr(check, event))
+
+    def tell(self, event: str, *details: Any) -> None:
+        """Pass an event on. A fault in a check must not reach the script."""
+        for listener in self._listeners.get(event, ()):
+            try:
+                listener(*details)
+            except Exception:
+                self.note_fault()
+
+    def close(self) -> None:
+        """Let go of the user's frame and of every weak reference to the user's objects."""
+        self.sites.base = None
+        self._listeners.clear()
+        for weight in self.weights.all:
+            weight.forget()
+        for table in (self.weights.table, self.weights.created, self.lineage.table, self.modes, self.frozen):
+            table.clear()
+
+    def note_fault(self) -> None:
+        if len(self.faults) < 5:
+            self.faults.append(traceback.format_exc())
+
+
+class Check:
+    """Looks for one kind of fault. A subclass overrides the events that it needs, and calls `report`.
+
+    A check keeps no tensor, node, frame or module, and what it keeps must not grow with the length of the run.
+
+    Attributes:
+        ops: The names of the operations that `on_op` wants; all of them if empty.
+    """
+
+    ops: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.findings: dict[tuple[str, Line], Finding] = {}
+
+    def report(
+        self, code: str, severity: Severity, line: Line, message: str, fix: str, explains: Iterable[str] = ()
+    ) -> None:
+        """Add a finding, once for each code and line. `explains` are the codes of its mere consequences."""
+        known = self.findings.get((code, line))
+        if known is None or severity == "error" != known.severity:
+            self.findings[code, line] = Finding(
+                code, severity, line.file, line.number, message, fix, source.text(line), frozenset(explains)
+            )
+
+    def on_op(self, op: Op) -> None:
+        """A torch function has returned."""
+
+    def on_op_error(self, op: Op, error: Exception) -> None:
+        """A torch function has raised. The script may yet catch the error."""
+
+    def on_backward(self, backward: Backward) -> None:
+        """A backward pass is about to run."""
+
+    def on_backward_done(self, backward: Backward) -> None:
+        """A backward pass has run; the graph does not record it yet."""
+
+    def on_backward_error(self, backward: Backward, error: Exception) -> None:
+        """A backward pass has raised."""
+
+    def on_gradient(self, weight: Weight, action: Action, site: Site) -> None:
+        """Code outside an optimizer's step has touched a weight's `.grad`."""
+
+    def on_update(self, update: Update) -> None:
+        """Weights are about to change."""
+
+    def on_updated(self, update: Update, parameters: list[torch.Tensor]) -> None:
+        """An optimizer has changed its parameters."""
+
+    def on_crash(self, crash: Crash) -> None:
+        """An exception has ended the run."""
+
+    def on_end(self) -> None:
+        """The run is over, for whatever reason."""

@@ -1,0 +1,144 @@
+"""Where in the user's code something happened."""
+
+from __future__ import annotations
+
+import os
+import site
+import sysconfig
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Literal
+
+import torch
+
+Owner = Literal["user", "torch", "throughtime", "doctor", "other"]
+
+_OBSERVE = os.path.dirname(__file__)
+_PACKAGE = os.path.dirname(os.path.dirname(_OBSERVE))
+_INSTALLED = [*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), site.getusersitepackages()]
+_FOLDERS: list[tuple[str, Owner]] = [
+    (_OBSERVE, "doctor"),
+    (_PACKAGE, "throughtime"),
+    (os.path.dirname(torch.__file__), "torch"),
+]
+
+
+@dataclass(frozen=True)
+class Line:
+    """One frame of user code. `in_module` says that a call of an `nn.Module` encloses it."""
+
+    file: str
+    number: int
+    function: str = field(default="", compare=False)
+    in_module: bool = field(default=False, compare=False)
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}"
+
+
+@dataclass(eq=False)
+class Site:
+    """A call stack. Equal stacks share one object, so `is` means "the same code ran again".
+
+    Attributes:
+        lines: The user's frames, outermost first.
+        through: Names of the torch files that lie between the user's innermost frame and the operation.
+        direct: The user's own code made the call.
+        managed: throughtime or a custom autograd Function is on the stack, and answers for the graph there.
+        reached: A backward pass has gone through something made here.
+    """
+
+    lines: tuple[Line, ...]
+    through: frozenset[str]
+    direct: bool
+    managed: bool
+    reached: bool = False
+
+    @property
+    def line(self) -> Line:
+        """The innermost line."""
+        return self.lines[-1]
+
+    @property
+    def caller(self) -> Line:
+        """The innermost line that is not inside a module's `forward`."""
+        return next((line for line in reversed(self.lines) if not line.in_module), self.line)
+
+    def apart_from(self, other: Site) -> tuple[Line, ...]:
+        """The lines from the first one at which the two stacks differ, inwards."""
+        for depth, line in enumerate(self.lines):
+            if depth >= len(other.lines) or line != other.lines[depth]:
+                return self.lines[depth:]
+        return self.lines[-1:]
+
+
+class Sites:
+    """Turns Python frames into `Site`s. Frames outside `base`, where the watching began, are ignored."""
+
+    def __init__(self, base: FrameType, script: str | None) -> None:
+        self.base: FrameType | None = base
+        self._script = script
+        self._start = Line(script, 1) if script else Line(base.f_code.co_filename, base.f_lineno)
+        self._known: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
+        self._owners: dict[str, Owner] = {}
+
+    def owner(self, file: str) -> Owner:
+        """Whose code a file is."""
+        if file not in self._owners:
+            self._owners[file] = self._classify(file)
+        return self._owners[file]
+
+    def _classify(self, file: str) -> Owner:
+        if file == self._script:
+            return "user"
+        for folder, owner in _FOLDERS:
+            if file.startswith(folder + os.sep):
+                return owner
+        if file.startswith(("<frozen", "<eval_with_key", "<decorator")) or f"{os.sep}site-packages{os.sep}" in file:
+            return "other"
+        return "other" if any(file.startswith(folder + os.sep) for folder in _INSTALLED) else "user"
+
+    def frames(self, frame: FrameType | None) -> Iterator[FrameType]:
+        """The watched frames, innermost first."""
+        while frame is not None and not (frame is self.base and self._script):
+            yield frame
+            frame = None if frame is self.base else frame.f_back
+
+    def at(self, start: FrameType | None) -> Site:
+        """The site of a running frame."""
+        key: list[int] = []
+        frame, base = start, self.base
+        while frame is not None:
+            key += (id(frame.f_code), frame.f_lasti)
+            frame = None if frame is base else frame.f_back
+        known = self._known.get(tuple(key))
+        if known is None:
+            if len(self._known) > 50_000:  # recursion over trees never stops making new stacks
+                self._known.clear()
+            frames = list(self.frames(start))
+            # The code objects are kept so that their ids are not given to others.
+            known = self.build((f, f.f_lineno) for f in reversed(frames)), [f.f_code for f in frames]
+            self._known[tuple(key)] = known
+        return known[0]
+
+    def build(self, frames: Iterable[tuple[FrameType, int]]) -> Site:
+        """The site of frames and their line numbers, outermost first."""
+        lines: list[Line] = []
+        through: set[str] = set()
+        in_module = managed = direct = False
+        for frame, number in frames:
+            code = frame.f_code
+            owner = self.owner(code.co_filename)
+            if owner == "user":
+                lines.append(Line(code.co_filename, number, code.co_name, in_module))
+                through.clear()
+            elif owner == "torch":
+                name = os.path.basename(code.co_filename)
+                through.add(name)
+                in_module |= code.co_name == "_call_impl"
+                managed |= (name, code.co_name) == ("function.py", "apply")
+            managed |= owner == "throughtime"
+            if owner != "doctor":
+                direct = owner == "user"
+        return Site(tuple(lines or [self._start]), frozenset(through), direct, managed)

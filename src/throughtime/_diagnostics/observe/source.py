@@ -1,0 +1,138 @@
+"""Reads the user's source, to place and to word what the run has shown."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+
+from .sites import Line
+
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_STORING = {"append", "appendleft", "extend", "insert", "add", "put", "setdefault", "update"}
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def _tree(file: str) -> ast.Module:
+    return _parse("".join(linecache.getlines(file)))
+
+
+def _enclosing(line: Line) -> list[ast.stmt]:
+    """The statements that contain a line, outermost first."""
+    nodes = (node for node in ast.walk(_tree(line.file)) if isinstance(node, ast.stmt))
+    return [node for node in nodes if node.lineno <= line.number <= (node.end_lineno or node.lineno)]
+
+
+def text(line: Line) -> str:
+    """The source of a line."""
+    return linecache.getline(line.file, line.number).strip()
+
+
+def statement(line: Line) -> ast.stmt | None:
+    """The innermost statement at a line."""
+    return next(reversed(_enclosing(line)), None)
+
+
+def _expressions(node: ast.stmt | None) -> Iterator[ast.AST]:
+    """Everything in a statement apart from the statements nested in it."""
+    for child in ast.iter_child_nodes(node) if node else ():
+        if not isinstance(child, ast.stmt):
+            yield from ast.walk(child)
+
+
+def _function(line: Line) -> ast.FunctionDef | None:
+    return next((node for node in reversed(_enclosing(line)) if isinstance(node, ast.FunctionDef)), None)
+
+
+def operands(line: Line) -> list[list[str]]:
+    """The dotted names that a statement works on, as lists of parts. What it calls is left out."""
+    nodes = list(_expressions(statement(line)))
+    skipped = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+    skipped |= {id(node.value) for node in nodes if isinstance(node, ast.Attribute) and id(node) not in skipped}
+    names = (
+        ast.unparse(n).split(".") for n in nodes if isinstance(n, ast.Name | ast.Attribute) and id(n) not in skipped
+    )
+    return [parts for parts in names if all(part.isidentifier() for part in parts)]
+
+
+def in_loop(line: Line) -> bool:
+    """Whether a loop of the line's own function repeats it."""
+    for node in reversed(_enclosing(line)):
+        if isinstance(node, ast.For | ast.While):
+            return True
+        if isinstance(node, ast.FunctionDef):
+            break
+    return any(isinstance(node, _COMPREHENSIONS) for node in _expressions(statement(line)))
+
+
+def uses_argument(line: Line) -> bool:
+    """Whether a statement depends on an argument of its function, `self` and `device` aside."""
+    function = _function(line)
+    arguments = {argument.arg for argument in function.args.args} - {"self", "device", "dtype"} if function else set()
+    return any(parts[0] in arguments for parts in operands(line))
+
+
+def stores(line: Line) -> bool:
+    """Whether a statement puts something into a container."""
+    node = statement(line)
+    return isinstance(node, ast.Expr) and getattr(getattr(node.value, "func", None), "attr", "") in _STORING
+
+
+def decorator(line: Line) -> Line | None:
+    """The first decorator of the function around a line."""
+    function = _function(line)
+    return Line(line.file, function.decorator_list[0].lineno) if function and function.decorator_list else None
+
+
+def target(line: Line) -> str | None:
+    """What a statement assigns to."""
+    node = statement(line)
+    if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
+        return ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target).strip("()")
+    return None
+
+
+def receiver(line: Line) -> str | None:
+    """The expression that a statement cuts from its graph, as in ``state.detach()``."""
+    for node in _expressions(statement(line)):
+        if isinstance(node, ast.Attribute) and node.attr in ("detach", "detach_", "data", "item", "numpy", "tolist"):
+            return ast.unparse(node.value)
+    return None
+
+
+def _last_name(node: ast.AST) -> str | None:
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    return getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+def assignments(file: str, name: str) -> list[Line]:
+    """The lines that bind a variable or attribute, in order."""
+    nodes = (node for node in ast.walk(_tree(file)) if isinstance(node, ast.Name | ast.Attribute))
+    found = {node.lineno for node in nodes if isinstance(node.ctx, ast.Store) and _last_name(node) == name}
+    return [Line(file, number) for number in sorted(found)]
+
+
+def insertions(file: str, name: str) -> list[Line]:
+    """The lines that add to a container, in order."""
+    found = set()
+    for node in ast.walk(_tree(file)):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _STORING:
+            container = node.func.value
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            container = node.value
+        elif isinstance(node, ast.AugAssign):
+            container = node.target
+        else:
+            continue
+        if _last_name(container) == name:
+            found.add(node.lineno)
+    return [Line(file, number) for number in sorted(found)]

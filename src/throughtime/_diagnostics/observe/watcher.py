@@ -1,0 +1,267 @@
+"""Intercepts torch functions and turns them into events."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from . import names
+from .graph import Backward, Pass
+from .ops import DETACHING, Op, tensors
+from .origins import Origin
+from .run import Action, Run
+from .sites import Site
+from .updates import Updates
+
+_IGNORED = frozenset(
+    [
+        "dim",
+        "size",
+        "numel",
+        "stride",
+        "ndimension",
+        "nelement",
+        "element_size",
+        "data_ptr",
+        "storage_offset",
+        "untyped_storage",
+        "get_device",
+        "is_contiguous",
+        "is_floating_point",
+        "is_complex",
+        "is_inference",
+        "register_hook",
+        "retain_grad",
+        "has_names",
+        "_is_view",
+        "device",
+        "__len__",
+        "__hash__",
+        "__repr__",
+        "__format__",
+        "__bool__",
+        "__index__",
+        "__dir__",
+        "__reduce_ex__",
+        "__deepcopy__",
+        "__setstate__",
+        "_has_compatible_shallow_copy_type",
+        "_parse_to",
+    ]
+)
+_PROPERTIES = frozenset({"data", "grad", "T", "mT", "real", "set data", "set grad", "set requires_grad"})
+_WRITING = frozenset({"__setitem__", "set data", "__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__"})
+_NOT_WRITING = frozenset({"share_memory_", "detach_"})
+_ALIASING = DETACHING | {"view", "view_as", "flatten", "t", "T", "__getitem__", "narrow"}
+_CLEARING = frozenset({"zero_", "_foreach_zero_"})
+_CLAMPING = frozenset({"clamp_", "clip_"})
+
+
+def _name(func: Any) -> str:
+    """The name under which checks know a function, or "" if it is of no interest."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        name = ("set " if name == "__set__" else "") + getattr(func.__self__, "__name__", "")
+        return name if name in _PROPERTIES else ""
+    if func is torch.autograd.grad:
+        return "autograd.grad"
+    return "" if name in _IGNORED or name.startswith("_record_function") else name
+
+
+class Watcher(TorchFunctionMode):
+    """Every function runs once, with its own arguments; all else here only reads."""
+
+    def __init__(self, run: Run, updates: Updates) -> None:
+        super().__init__()
+        self.run, self.updates = run, updates
+        self.paused = False
+        self._names: dict[Any, str] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        name = self._names.get(func)
+        if name is None:
+            name = self._names[func] = _name(func)
+        if name in ("backward", "autograd.grad") and not self.paused and not _transformed():
+            return self._backward(func, name, args, kwargs)
+        if not name or self.paused or self.updates.stepping or _transformed():
+            return func(*args, **kwargs)
+        op = self.guarded(self._begin, name, args, kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            if op is not None:
+                self.guarded(self.run.tell, "on_op_error", op, error)
+            raise
+        if op is not None:
+            self.guarded(self._end, op, result)
+            if op.graph:
+                self.updates.stop_if_due()
+        elif name == "grad" and result is not None:
+            self.guarded(self._note_gradient, args[0], result)
+        return result
+
+    def guarded(self, action: Callable[..., Any], *details: Any) -> Any:
+        """Run our own code, unseen by torch function modes and subclasses, and never let it fail the script."""
+        try:
+            with torch._C.DisableTorchFunction():
+                return action(*details)
+        except Exception:
+            self.run.note_fault()
+            return None
+
+    def site(self) -> Site:
+        return self.run.sites.at(sys._getframe(1))
+
+    def rewrapped(self, name: str, given: torch.Tensor, result: torch.Tensor) -> None:
+        """Follow a constructor that torch function modes do not see."""
+        self._end(self._op(name, (given,), {}, self.site()), result)
+
+    def _begin(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op | None:
+        caller = sys._getframe(3)
+        if name == "grad":
+            weight = self.run.weights.table.get(args[0])
+            if weight and caller.f_code.co_filename.endswith("clip_grad.py") and self._clips():
+                self.run.tell("on_gradient", weight, "clip", self.run.sites.at(caller))
+            return None
+        if name == "_set_grad_enabled":
+            if args[0]:
+                self.run.lineage.no_grad = None
+            elif torch.is_grad_enabled():
+                self.run.lineage.no_grad = self.run.sites.at(caller)
+            return None
+        site = self.run.sites.at(caller)
+        if name in ("requires_grad_", "set requires_grad"):
+            if isinstance(args[0], torch.nn.Parameter) and not [*args, *kwargs.values(), True][1]:
+                self.run.lineage.tick += 1
+                self.run.frozen.set(args[0], (site, self.run.lineage.tick))
+            return None
+        if name == "set grad":
+            if weight := self.run.weights.table.get(args[0]):
+                self.run.tell("on_gradient", weight, "clear" if args[1] is None else "write", site)
+            return None
+        return None if "clip_grad.py" in site.through else self._op(name, args, kwargs, site)
+
+    def _clips(self) -> bool:
+        """Whether torch's clipping is running with a real bound; a huge one only measures the norm."""
+        for frame in self.run.sites.frames(sys._getframe(4)):
+            if not frame.f_code.co_filename.endswith("clip_grad.py"):
+                break
+            if {"max_norm", "clip_value"} & set(frame.f_code.co_varnames):
+                found = names.variables(frame)
+                return float(found.get("max_norm", found.get("clip_value", 0))) < 1e5
+        return False
+
+    def _note_gradient(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        lineage, weight = self.run.lineage, self.run.weights.table.get(parameter)
+        known = lineage.table.get(gradient)
+        if weight and not (known and known.is_gradient):
+            origin = lineage.new(self.site(), "grad")
+            origin.alias, origin.is_gradient = weight, True
+            lineage.table.set(gradient, origin)
+
+    def _op(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> Op:
+        lineage = self.run.lineage
+        inputs = tensors((*args, *kwargs.values()))
+        written = []
+        if kwargs.get("out") is not None:
+            written = tensors([kwargs["out"]])
+        elif name in _WRITING or kwargs.get("inplace") or (name[-1] == "_" != name[-2] and name not in _NOT_WRITING):
+            written = tensors(args[:1]) or inputs[:1]
+        sources = [lineage.of(tensor, site) for tensor in inputs]
+        return Op(name, args, kwargs, site, inputs, sources, written, [], False, lineage.new(site, name))
+
+    def _end(self, op: Op, result: Any) -> None:
+        op.outputs = op.written or ([] if op.name == "tolist" else tensors([result]))
+        op.graph = torch.is_grad_enabled() and any(tensor.grad_fn is not None for tensor in op.outputs)
+        unchanged = not op.written and op.name != "detach_" and op.inputs and result is op.inputs[0]
+        if not (unchanged or self._touches_weights(op)):
+            self.run.lineage.follow(op)
+            self.run.tell("on_op", op)
+        self.run.tell(op.name, op)
+
+    def _touches_weights(self, op: Op) -> bool:
+        """Report what an operation does to weights and their gradients. True if it writes to one."""
+        run, wrote = self.run, False
+        for index, (tensor, known) in enumerate(zip(op.inputs, op.sources, strict=True)):
+            weight = known.alias if known and known.alias else run.weights.table.get(tensor)
+            if weight is None:
+                continue
+            is_gradient = known is not None and known.is_gradient
+            if op.written and any(tensor is target for target in op.written):
+                wrote = True
+                if is_gradient:
+                    run.tell("on_gradient", weight, _action(op), op.site)
+                elif weight.lasting or weight.gradients:
+                    self.updates.written(weight, op)
+                run.tell("on_op", op)
+            elif index == 0 and op.name in _ALIASING and not op.graph:
+                op.origin.alias, op.origin.is_gradient = weight, is_gradient
+            elif is_gradient:
+                run.tell("on_gradient", weight, "read", op.site)
+        return wrote
+
+    def _backward(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.updates.stepping = 0  # a step that raised never reported its end
+        self.updates.stop_if_due()
+        backward = self.guarded(self._begin_backward, name, args, kwargs)
+        if backward is None:
+            return func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self.guarded(self.run.tell, "on_backward_error", backward, error)
+            raise
+        self.guarded(self._end_backward, backward)
+        return result
+
+    def _begin_backward(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Backward | None:
+        run, site = self.run, self.site()
+        if site.managed and name != "backward":
+            return None
+        roots, create = tensors(args[:1]), bool(kwargs.get("create_graph"))
+        given = tensors(kwargs.get(key) for key in ("gradient", "grad_tensors", "grad_outputs"))
+        origins = [origin for root in roots if (origin := run.lineage.of(root, site))]
+        loss = Origin(origins[0].site if origins else site, origins[0].op if origins else name, 0, run.iteration)
+        for origin in origins:
+            loss.weights |= origin.weights
+            loss.looped |= origin.looped
+            loss.inherit(origin.marks)
+        record = Pass(site, run.iteration, run.updates, bool(kwargs.get("retain_graph")))
+        backward = Backward(record, roots, given, name == "backward", create, loss)
+        backward.walk(run.lineage.key)
+        only = tensors([kwargs.get("inputs"), *args[1:2]])
+        for leaf in only or backward.leaves:
+            backward.weights |= run.lineage.bit(leaf) if leaf.is_leaf else 0
+        run.weights.name(run.frames()[::-1])
+        run.tell("on_backward", backward)
+        return backward
+
+    def _end_backward(self, backward: Backward) -> None:
+        if backward.accumulates:
+            for weight in self.run.weights.among(backward.weights):
+                weight.gradients += weight.grad is not None
+            self.updates.pending |= backward.weights
+        self.run.tell("on_backward_done", backward)
+        backward.spend()
+        self.run.last_backward = self.run.lineage.tick
+        self.run.lineage.iteration += not backward.create_graph
+
+
+def _transformed() -> bool:
+    """Whether tensors are stand-ins, or our reading them would be recorded."""
+    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+
+
+def _action(op: Op) -> Action:
+    if op.name in _CLEARING or (op.name in ("fill_", "mul_") and len(op.inputs) == 1 and op.args[1:] == (0,)):
+        return "clear"
+    return "clip" if op.name in _CLAMPING else "write"

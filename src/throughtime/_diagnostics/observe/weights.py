@@ -1,0 +1,130 @@
+"""The trainable tensors of a run, and their optimizers. Sets of weights are bit masks."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+
+import torch
+from torch import nn
+
+from . import names, source
+from .origins import WeakTable
+from .sites import Line, Site
+
+
+@dataclass(eq=False)
+class Trainer:
+    """An optimizer: where it was made, which weights it holds and how often it has stepped."""
+
+    name: str
+    line: Line | None
+    tick: int = 0
+    weights: int = 0
+    steps: int = 0
+
+
+@dataclass(eq=False)
+class Weight:
+    """A leaf tensor that requires grad.
+
+    Attributes:
+        lasting: It is a parameter, a module's attribute or in an optimizer, rather than an input.
+        gradients: How many calls of `backward()` gave it a gradient.
+        written: How often it was changed other than by an optimizer, since training began or from another weight.
+        hidden: The attribute, a plain container or tensor, that hides it from `parameters()`, and its line.
+        evaluating: Its module was in eval mode during an update.
+    """
+
+    tensor: Callable[[], torch.Tensor | None]
+    bit: int
+    lasting: bool
+    name: str
+    named: bool = False
+    gradients: int = 0
+    written: int = 0
+    trainers: list[Trainer] = field(default_factory=list)
+    hidden: tuple[str, Line | None] | None = None
+    evaluating: bool = False
+    created: tuple[Site, int] | None = None
+
+    def forget(self) -> None:
+        self.tensor = lambda: None
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        tensor = self.tensor()
+        return None if tensor is None else tensor.grad
+
+    @property
+    def trained(self) -> bool:
+        return bool(self.written or (self.gradients and any(trainer.steps for trainer in self.trainers)))
+
+
+class Weights:
+    """The register of weights."""
+
+    def __init__(self) -> None:
+        self.all: list[Weight] = []
+        self.table: WeakTable[Weight] = WeakTable()
+        self.created: WeakTable[tuple[Site, int]] = WeakTable()  # where, and at which tick, parameters were made
+        self._searches = 0
+
+    def of(self, tensor: torch.Tensor) -> Weight:
+        """The record of a leaf, made on first sight."""
+        weight = self.table.get(tensor)
+        if weight is None:
+            # Inputs that require grad come and go, so they hand on their bits; parameters do when there are many.
+            crowded = len(self.all) > 4096
+            dead = (i for i, old in enumerate(self.all) if old.tensor() is None and (crowded or not old.lasting))
+            index = next(dead, len(self.all))
+            name = f"a tensor of shape {list(tensor.shape)}"
+            weight = Weight(weakref.ref(tensor), 1 << index, isinstance(tensor, nn.Parameter), name)
+            weight.created = self.created.get(tensor)
+            self.all[index : index + 1] = [weight]
+            self.table.set(tensor, weight)
+        return weight
+
+    def among(self, mask: int) -> Iterator[Weight]:
+        while mask:
+            lowest = mask & -mask
+            yield self.all[lowest.bit_length() - 1]
+            mask ^= lowest
+
+    def listed(self, mask: int) -> str:
+        return names.listed(weight.name for weight in self.among(mask))
+
+    def name(self, frames: list[FrameType]) -> None:
+        """Look up the names of new weights, while the frames that hold them exist."""
+        new = [weight for weight in self.all if not weight.named and weight.tensor() is not None]
+        if not new or self._searches >= 12:
+            return
+        self._searches += 1
+        found = list(names.visible(frames))
+        for name, value in reversed(found):
+            if weight := self.table.get(value):
+                weight.name = name
+        modules = [(name, value) for name, value in found if issubclass(type(value), nn.Module)]
+        for name, module in reversed(modules):
+            for key, parameter in module.named_parameters(recurse=False):
+                if weight := self.table.get(parameter):
+                    weight.name, weight.evaluating = f"{name}.{key}", not module.training
+        for name, module in modules:
+            self._find_hidden(name, module)
+        for weight in new:
+            weight.named = True
+
+    def _find_hidden(self, name: str, module: nn.Module) -> None:
+        file = getattr(getattr(type(module).__init__, "__code__", None), "co_filename", "")
+        for key, value in vars(module).items():
+            if key in ("_modules", "_parameters", "_buffers") or key.startswith("_flat_weight"):
+                continue
+            if not issubclass(type(value), list | tuple | dict | torch.Tensor):
+                continue
+            for path, item in names.walk([(f"{name}.{key}", value)]):
+                weight = self.table.get(item)
+                if weight and not any(item is parameter for parameter in module.parameters()):
+                    weight.hidden = key, next(iter(source.assignments(file, key)), None)
+                    weight.name, weight.lasting = path, True

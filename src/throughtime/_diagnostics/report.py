@@ -1,0 +1,107 @@
+"""What the doctor found."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "note"]
+_SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault.
+
+    Attributes:
+        code: Its kind, as listed in the manual.
+        severity: ``"error"`` stopped the run, ``"warning"`` harms it silently, ``"note"`` may be intended.
+        file: The file where the fix belongs.
+        line: The line where the fix belongs; `source` is its text.
+        message: What happened, with names and figures.
+        fix: What to change.
+        explains: The codes of findings that would be mere consequences of this one.
+    """
+
+    code: str
+    severity: Severity
+    file: str
+    line: int
+    message: str
+    fix: str
+    source: str = ""
+    explains: frozenset[str] = field(default=frozenset(), repr=False)
+
+    @property
+    def location(self) -> str:
+        """``file:line``, relative to the working directory if it lies inside."""
+        return f"{self.file.removeprefix(os.getcwd() + os.sep)}:{self.line}"
+
+    def __str__(self) -> str:
+        indent = {"initial_indent": "  ", "subsequent_indent": "  "}
+        prose = (
+            textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False, **indent)  # type: ignore[arg-type]
+            for text in (self.message, f"Fix: {self.fix}")
+        )
+        return "\n".join([f"{self.location}: {self.severity} [{self.code}]", f"    {self.source}", *prose])
+
+
+@dataclass
+class Report:
+    """The result of `doctor`, complete once its block has ended.
+
+    Attributes:
+        findings: Most important first.
+        updates: How many updates of the weights were seen.
+        backward_passes: How many backward passes were seen.
+        ending: ``"finished"``, ``"stopped"`` (by `steps`), ``"exited"``, ``"interrupted"`` or ``"crashed"``.
+        faults: Tracebacks of the doctor's own failures. They never reach the script, but may hide a finding.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    updates: int = 0
+    backward_passes: int = 0
+    ending: str = "running"
+    faults: list[str] = field(default_factory=list, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error and no warning."""
+        return all(finding.severity == "note" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as ``throughtime doctor --json`` writes it."""
+        keys = ("code", "severity", "file", "line", "message", "fix")
+        return {"findings": [{key: getattr(finding, key) for key in keys} for finding in self.findings]}
+
+    def summary(self) -> str:
+        """One line that counts the findings and says what was seen."""
+        counts = Counter(finding.severity for finding in self.findings)
+        found = ", ".join(_count(counts[kind], kind) for kind in _SEVERITIES if counts[kind]) or "no findings"
+        seen = f"{_count(self.backward_passes, 'backward pass', 'es')} and {_count(self.updates, 'update')}"
+        ending = {"interrupted": "was interrupted", "stopped": "was stopped"}.get(self.ending, self.ending)
+        partial = " Some checks failed on this run, so findings may be missing." if self.faults else ""
+        return f"throughtime doctor: {found}. The run {ending} after {seen}.{partial}"
+
+    def __str__(self) -> str:
+        return "\n\n".join([*map(str, self.findings), self.summary()])
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number} {noun}{'' if number == 1 else plural}"
+
+
+def rank(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each cause and line, most important first."""
+    found = list(findings)
+    if any(finding.severity == "error" and finding.code != "crash" for finding in found):
+        found = [finding for finding in found if finding.code != "crash"]
+    kept: dict[tuple[str, int], Finding] = {}
+    for finding in sorted(found, key=lambda f: (_SEVERITIES.index(f.severity), -len(f.explains))):
+        if not any(finding.code in cause.explains for cause in found if cause.severity != "note"):
+            kept.setdefault((finding.file, finding.line), finding)
+    return list(kept.values())
