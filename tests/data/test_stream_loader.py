@@ -77,10 +77,13 @@ def test_ranks_side_by_side_are_the_joined_batch():
 
 
 def test_rank_follows_torch_distributed(monkeypatch):
+    early = shuffled()
     for name, value in {"is_initialized": True, "get_rank": 2, "get_world_size": 3}.items():
         monkeypatch.setattr(dist, name, lambda value=value: value)
     assert contents(shuffled()) == contents(shuffled(rank=2, world_size=3))
     assert sum(item.lengths.sum() for item in shuffled(world_size=1)) == 41
+    with pytest.raises(RuntimeError, match="each of the 3 ranks would get all the data"):
+        next(iter(early))
 
 
 def test_order_depends_on_the_epoch_alone():
@@ -88,7 +91,7 @@ def test_order_depends_on_the_epoch_alone():
     rng = torch.get_rng_state()
     first = contents(loader)
     assert contents(loader) == first
-    loader.set_epoch(1)
+    loader.sampler.set_epoch(1)
     assert contents(loader) != first
     assert torch.equal(torch.get_rng_state(), rng)
 
@@ -154,8 +157,9 @@ def test_copies_have_their_own_position():
 @pytest.mark.parametrize(("context", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
 def test_workers_keep_order_epoch_and_position(context, persistent):
     loader, reference = shuffled(), shuffled()
+    workers = 1 if context == "spawn" else 2  # each spawned worker imports torch anew
     served = DataLoader(
-        loader, batch_size=None, num_workers=2, persistent_workers=persistent, multiprocessing_context=context
+        loader, batch_size=None, num_workers=workers, persistent_workers=persistent, multiprocessing_context=context
     )
     loader.load_state_dict(reference.state_dict(consumed=3))
     assert contents(served) == contents(reference)[3:]

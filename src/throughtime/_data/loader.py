@@ -77,6 +77,7 @@ class StreamLoader(IterableDataset[StreamItem]):
         self.batch_size, self.steps = at_least(1, batch_size=batch_size), at_least(1, steps=steps)
         self.shuffle, self.seed, self.batch_first = bool(shuffle), at_least(0, seed=seed), batch_first
         self.rank, self.world_size = _place(rank, world_size)
+        self._assumed_alone = world_size is None and not _running()
         self._sequences, self._empty = _check(sequences)
         self._lengths = [len(leaves[0]) for leaves in self._sequences]
         self._checksum = zlib.crc32(np.array(self._lengths, "<i8").tobytes())
@@ -94,6 +95,11 @@ class StreamLoader(IterableDataset[StreamItem]):
         """The epoch last given to `set_epoch` or restored by `load_state_dict`."""
         return self._position.epoch
 
+    @property
+    def sampler(self) -> "StreamLoader":
+        """The loader itself, for loops that call `loader.sampler.set_epoch(epoch)`, as Lightning's does."""
+        return self
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Naming the epoch that was just restored keeps the restored position."""
         if at_least(0, epoch=epoch) != self.epoch:
@@ -101,6 +107,12 @@ class StreamLoader(IterableDataset[StreamItem]):
             self._served = 0
 
     def __iter__(self) -> Iterator[StreamItem]:
+        if self._assumed_alone and _running() and dist.get_world_size() > 1:
+            raise RuntimeError(
+                f"This StreamLoader was built before torch.distributed started, so each of the {dist.get_world_size()} "
+                "ranks would get all the data. Build it after init_process_group (with Lightning, in "
+                "train_dataloader), or pass world_size=1 if that is meant."
+            )
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 0)
         first = self._position.begin(worker, workers)
@@ -203,8 +215,12 @@ def _tensor(array: Array) -> Tensor:
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
 
 
+def _running() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    running = dist.is_available() and dist.is_initialized()
+    running = _running()
     world_size = (dist.get_world_size() if running else 1) if world_size is None else at_least(1, world_size=world_size)
     if rank is None and world_size > 1 and not running:
         raise ValueError(f"Got world_size={world_size} and no rank, and torch.distributed is not running. Pass rank=.")
