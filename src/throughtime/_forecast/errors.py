@@ -1,0 +1,22 @@
+"""The error for input that the user can mend."""
+
+from collections.abc import Sequence
+
+
+class InputError(ValueError):
+    """A file or an option cannot be used. The message is one line that gives the cause and the fix."""
+
+
+def quote(text: str) -> str:
+    """Show text from a file in a message: on one line, short, and with control characters spelled out."""
+    return repr(text if len(text) <= 40 else text[:39] + "…")
+
+
+def listed(names: Sequence[str]) -> str:
+    """Show the first few names."""
+    return ", ".join(map(quote, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+
+
+def printable(text: str) -> str:
+    """Replace control characters, which a terminal would obey."""
+    return "".join(character if character.isprintable() else "?" for character in text)
