@@ -180,6 +180,36 @@ def test_cached_transforms_keep_their_gradient():
     assert saturated.grad.isfinite().all()
 
 
+def test_a_learned_range_is_refused_even_behind_transforms():
+    p = leaf(3, 2, 1)
+    ones, shift, stretch = torch.ones_like(p), D.AffineTransform(p, 1.0), D.AffineTransform(0.0, p.exp())
+
+    def run(base, *transforms):
+        return tt.reinforce(D.TransformedDistribution(base, list(transforms)), lambda a: a.sum(3))
+
+    for base, *transforms in [
+        (D.Exponential(ones), shift),
+        (D.Uniform(0, ones), stretch),
+        (D.Normal(p, 1), D.ComposeTransform([D.TanhTransform(), stretch])),
+    ]:
+        with pytest.raises(ValueError, match=r"bound .* is learned"):
+            run(base, *transforms)
+    with pytest.raises(ValueError, match=r"bound .* is learned"):
+        tt.reinforce(D.MixtureSameFamily(D.Categorical(ones), D.Uniform(0, p.exp())), lambda a: a)
+    for base, *transforms in [  # these ranges stay where they are
+        (D.Exponential(ones), stretch),
+        (D.Uniform(0, ones), D.SigmoidTransform().inv, shift),
+        (D.Normal(p, 1), D.TanhTransform(), D.AffineTransform(1.0, 2.0)),
+        (D.Gumbel(p, 1), stretch),
+    ]:
+        assert torch.autograd.grad(run(base, *transforms), p, retain_graph=True)[0].all()
+
+
+def test_the_loss_can_be_read_without_a_gradient():
+    with torch.no_grad():
+        assert tt.reinforce(D.Bernoulli(torch.ones(3, 2)), lambda picks: picks) == -3
+
+
 def test_the_reward_may_change_its_actions_in_place():
     mean, gradients = leaf(3, 2), []
     for reward in (lambda a: a.clamp(0, 1), lambda a: np.clip(a.numpy(), 0, 1, out=a.numpy())):
@@ -216,6 +246,7 @@ def test_a_second_derivative_is_refused():
         ({"policy": D.Categorical(logits=torch.zeros(3, 2))}, ValueError, r"batch_shape \[3\]"),
         ({"policy": D.Uniform(0, torch.ones(3, 2, requires_grad=True))}, ValueError, "upper bound .* is learned"),
         ({"policy": D.Normal(torch.zeros(3, 2), 0, validate_args=False)}, ValueError, "log-probability is not finite"),
+        ({"policy": D.Normal(torch.zeros(3, 2), 1)}, ValueError, "do not require grad"),
         ({"reward": torch.ones(3, 2)}, TypeError, "function of the actions"),
         ({"reward": lambda a: a.sum(2)}, ValueError, r"shape \[5, 3\].*\[5, 3, 2\].*\[5, 2\]"),
         ({"reward": lambda a: a / 0}, ValueError, "reward is not finite"),

@@ -1,12 +1,20 @@
 """Draw actions from a `torch.distributions` object and score them, safely for a score-function gradient."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Independent, TanhTransform, Transform, TransformedDistribution
+from torch.distributions import (
+    AffineTransform,
+    ComposeTransform,
+    Distribution,
+    Independent,
+    TanhTransform,
+    Transform,
+    TransformedDistribution,
+)
 
 
 def draw(policy: Distribution, samples: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -69,15 +77,39 @@ def _only_squashes(policy: Distribution) -> bool:
 
 def _refuse_moving_support(policy: Distribution) -> None:
     """The score function misses the probability that crosses a moving edge, as in `Uniform(0, learned)`."""
-    try:
-        support = policy.support
-    except NotImplementedError:
-        support = None
-    for edge in ("lower_bound", "upper_bound"):
-        if getattr(getattr(support, edge, None), "requires_grad", False):
+    for name, edge in _edges(policy).items():
+        if getattr(edge, "requires_grad", False):
             raise ValueError(
-                f"The {edge.replace('_', ' ')} of this {type(policy).__name__} policy is learned, which makes the "
+                f"The {name.replace('_', ' ')} of this {type(policy).__name__} policy is learned, which makes the "
                 "score-function gradient wrong. Use a policy with a fixed range, such as Normal or Beta."
             )
     if isinstance(base := getattr(policy, "base_dist", None), Distribution):
         _refuse_moving_support(base)
+
+
+def _edges(policy: Distribution) -> dict[str, Any]:
+    """The finite ends of the actions' range, by name."""
+    if type(policy) is not TransformedDistribution:
+        try:
+            return _bounds(policy.support)
+        except NotImplementedError:
+            return {}
+    edges = _edges(policy.base_dist)
+    for transform in _parts(policy.transforms):
+        if isinstance(transform, AffineTransform):  # it declares the whole real line, whatever range it is given
+            loc, scale = transform.loc, transform.scale
+            edges = {name: loc + scale * edge if torch.as_tensor(edge).any() else loc for name, edge in edges.items()}
+        else:
+            edges = _bounds(transform.codomain)
+    return edges
+
+
+def _parts(transforms: list[Transform]) -> Iterator[Transform]:
+    for transform in transforms:
+        yield from _parts(transform.parts) if isinstance(transform, ComposeTransform) else [transform]
+
+
+def _bounds(constraint: Any) -> dict[str, Any]:
+    while hasattr(constraint, "base_constraint"):  # Independent and mixtures wrap their parts' constraint
+        constraint = constraint.base_constraint
+    return {name: getattr(constraint, name) for name in ("lower_bound", "upper_bound") if hasattr(constraint, name)}

@@ -78,6 +78,11 @@ def reinforce(
         return values if mask is None else torch.where(mask.to(values.device), values, 0)
 
     require_finite(real(log_prob.detach()), "The policy's log-probability", "Has it diverged, or lost all its spread?")
+    if torch.is_grad_enabled() and not log_prob.requires_grad:
+        raise ValueError(
+            "The policy's parameters do not require grad, so the reward would train nothing. They were probably "
+            "detached: build the policy from the model's own outputs. To evaluate only, call this under no_grad."
+        )
     if per_step:
         rewards = real(rewards)
     elif mask is not None:
