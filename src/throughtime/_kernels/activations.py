@@ -9,9 +9,8 @@ from numba.extending import intrinsic
 from .routines import inlined
 from .vectors import INTEGERS, LANES, VECTOR, Vector, emit_splat, vector_type
 
-_ROUNDER = (
-    1.5 * 2**23 + 127
-)  # adding it rounds to an integer, and leaves that integer's float32 exponent in the low bits
+# Adding it rounds to an integer, and leaves that integer's float32 exponent in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
 _LOG2_E = 1.4426950408889634
 _LN2_HIGH = 0.693359375  # short enough for its multiples to be exact
 _LN2_LOW = 0.6931471805599453 - _LN2_HIGH

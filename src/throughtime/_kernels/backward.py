@@ -4,16 +4,13 @@ Each output whose window is open has a *lag* of its own: a cotangent of the whol
 opens at its output's step and closes `window` steps later. The open lags are extra rows of each step's product, and
 only their sum reaches the weights. Outputs whose windows reach the first step never close and share one lag, so
 ordinary BPTT is the case ``window >= steps``.
-
-Compiled code may call ``backward(stack, Backward(...), sums, first, last)`` itself, with pointers from `machine`,
-between `flush_denormals` and `restore_mode`.
 """
 
 from typing import Any, NamedTuple
 
 from .cells import gru_backward, lstm_backward
-from .machine import Floats, aligned, allocate, floats, given, release
-from .products import PANEL, product
+from .machine import Floats, aligned, allocate, given, release
+from .products import fetching_product, product
 from .routines import inlined, routine
 from .stack import (
     REAL,
@@ -31,6 +28,7 @@ from .stack import (
 from .vectors import LANES, add, copy, fill, load, load_some, padded, pitch, store
 
 _BLOCK = 32  # rows × lags that go through time together
+_CACHED = 2**16  # floats of tape that need no fetching
 _PENDING = 64  # rows × steps that wait for one product with each weight's gradient
 
 
@@ -64,7 +62,14 @@ class _Scratch(NamedTuple):
     pending: Floats  # [layers, steps × rows, (summed dgates, entering h, input)]
     pending_row: int
     pending_layer: int
+    zeros: Floats  # as many as a row of `dgates` or of `dinput`
     one: Floats
+
+
+@inlined
+def _gate_room(stack: Stack) -> int:
+    """The floats that the cells may write of a row's dgates."""
+    return padded(state_side(stack) + gate_rows(stack) - stack.hidden + padded(stack.hidden))
 
 
 @inlined
@@ -90,21 +95,23 @@ def backward(stack: Stack, job: Backward, sums: Any, first: int, last: int) -> b
     block = even_share(last - first, max(1, _BLOCK // most))
     waiting = block * max(1, min(_PENDING // block, job.steps - stop))
 
-    gates, widest = padded(state_side(stack) + gate_rows(stack)), max(stack.inputs, stack.hidden)
+    gates, widest = _gate_room(stack), max(stack.inputs, stack.hidden)
     state_row, gates_row, input_row = pitch(2 * stack.layers * padded(stack.hidden)), pitch(gates), pitch(widest)
     pending_row = pitch(gates + padded(stack.hidden) + widest)
     dgates_at = 2 * most * block * state_row
     dinput_at = dgates_at + most * block * gates_row
     pending_at = dinput_at + max(most * block, waiting) * input_row
-    one_at = pending_at + stack.layers * waiting * pending_row
+    zeros_at = pending_at + stack.layers * waiting * pending_row
+    one_at = zeros_at + max(gates_row, input_row)
     memory = allocate(one_at + 1)
     if not given(memory):
         return False
     at = aligned(memory)
+    fill(at + zeros_at, 0.0, one_at - zeros_at)
     at[one_at] = 1.0
     scratch = _Scratch(
         state_row, at + dgates_at, gates_row, at + dinput_at, input_row,
-        at + pending_at, pending_row, waiting * pending_row, at + one_at,
+        at + pending_at, pending_row, waiting * pending_row, at + zeros_at, at + one_at,
     )  # fmt: skip
 
     for index in range(4 * stack.layers + 2):
@@ -190,7 +197,7 @@ def _step(
     dh, state_row, lag = open_lags + 2 * layer * span, scratch.state_row, rows * scratch.state_row
     pending = scratch.pending + layer * scratch.pending_layer + filled * scratch.pending_row
     dgates, gates_row = (scratch.dgates, scratch.gates_row) if lags > 1 else (pending, scratch.pending_row)
-    gates, depth = padded(state_side(stack) + columns), input_size(stack, layer)
+    gates, depth = _gate_room(stack), input_size(stack, layer)
 
     for row in range(rows):
         line, total = tape + row * width, pending + row * scratch.pending_row
@@ -208,36 +215,22 @@ def _step(
         copy(total + gates + span, line + input_column(stack, layer), depth)
 
     w_ih, w_hh, count = stack.weights[4 * layer], stack.weights[4 * layer + 1], lags * rows
-    product(
-        dh, state_row, dh, state_row, dgates + state_side(stack), gates_row, 1, w_hh, size, PANEL, count, size, columns
-    )
+    share = rows * width // stack.layers if job.steps * job.batch * width > _CACHED else 0  # of the step before's tape
+    fetching_product(
+        dh, state_row, dh, state_row, dgates + state_side(stack), gates_row, 1, w_hh, size, 1, count, size, columns,
+        tape + (layer * share - job.batch * width), share,
+    )  # fmt: skip
     if layer:
-        product(
-            scratch.dinput,
-            scratch.input_row,
-            floats(0),
-            0,
-            dgates,
-            gates_row,
-            1,
-            w_ih,
-            size,
-            PANEL,
-            count,
-            size,
-            columns,
-        )
+        out, out_row = scratch.dinput, scratch.input_row
+        product(out, out_row, scratch.zeros, 0, dgates, gates_row, 1, w_ih, size, 1, count, size, columns)
 
     for row in range(rows):
         line = tape + row * width
         for index in range(row, count if line[REAL] != 0 else 0, rows):
             ours = dh + index * state_row
             if layer:
-                below, dinput, noise = (
-                    ours + -2 * span,
-                    scratch.dinput + index * scratch.input_row,
-                    line + (saved - size),
-                )
+                below, noise = ours + -2 * span, line + (saved - size)
+                dinput = scratch.dinput + index * scratch.input_row
                 for j in range(0, size, LANES):
                     store(below + j, load(below + j) + load(dinput + j) * load_some(noise + j, size - j))
             for part in range(1 + stack.lstm if line[START] != 0 else 0):
@@ -252,37 +245,25 @@ def _settle(
     stack: Stack, job: Backward, scratch: _Scratch, sums: Any, filled: int, t: int, top: int, rows: int
 ) -> None:
     """Turn the pending rows, the last of which are step `t`'s, into gradients of the weights and of x."""
-    columns, stride = gate_rows(stack), scratch.pending_row
-    gates = padded(state_side(stack) + columns)
+    columns, stride, gates, zeros = gate_rows(stack), scratch.pending_row, _gate_room(stack), scratch.zeros
     for layer in range(stack.layers):
         pending = scratch.pending + layer * scratch.pending_layer
         for side in range(2):
             dweight, dbias = sums[4 * layer + side], sums[4 * layer + 2 + side]
             dgates, depth = pending + side * state_side(stack), input_size(stack, layer + side)
             operand = pending + gates + (0 if side else padded(stack.hidden))
-            if given(dweight):
-                product(
-                    dweight, depth, dweight, depth, dgates, 1, stride, operand, stride, PANEL, columns, depth, filled
-                )
+            if given(dweight) and depth >= LANES:
+                product(dweight, depth, dweight, depth, dgates, 1, stride, operand, stride, 1, columns, depth, filled)
+            elif given(dweight):  # its rows would not fill a vector, so take it column by column
+                for k in range(depth):
+                    product(scratch.dgates, 0, zeros, 0, operand + k, 0, stride, dgates, stride, 1, 1, columns, filled)
+                    for j in range(columns):
+                        dweight[j * depth + k] += scratch.dgates[j]
             if given(dbias):
-                product(dbias, 0, dbias, 0, scratch.one, 0, 0, dgates, stride, PANEL, 1, columns, filled)
+                product(dbias, 0, dbias, 0, scratch.one, 0, 0, dgates, stride, 1, 1, columns, filled)
     if given(job.dx):
-        size, dinput, input_row = stack.inputs, scratch.dinput, scratch.input_row
-        product(
-            dinput,
-            input_row,
-            floats(0),
-            0,
-            scratch.pending,
-            stride,
-            1,
-            stack.weights[0],
-            size,
-            PANEL,
-            filled,
-            size,
-            columns,
-        )
+        size, dinput, input_row, w_ih = stack.inputs, scratch.dinput, scratch.input_row, stack.weights[0]
+        product(dinput, input_row, zeros, 0, scratch.pending, stride, 1, w_ih, size, 1, filled, size, columns)
         for step in range(t + filled // rows - 1, t - 1, -1):
             for row in range(top, top + rows):
                 copy(job.dx + (step * job.batch + row) * size, dinput, size)

@@ -3,47 +3,54 @@
 `saved` points at the row's entering ``h`` on the tape, which ``c`` (for an LSTM) and the gates follow. Gates before
 their nonlinearity, and their gradients, lie end to end in torch's order: ``4 * size`` floats for an LSTM; for a GRU
 ``3 * size`` on the input's side, then ``3 * size`` on the state's. States and their gradients are padded to whole
-vectors, and `gates` must be readable for one vector past its end.
+vectors; gates and their gradients have room for one vector past their end.
+
+Masked stores are slow, so the loops start with the last, partial vector and store it whole. What spills into the next
+gate is overwritten when the loop gets to that gate's start. On the tape, the last gate needs a mask, and so do all
+if they are narrower than a vector.
 """
 
 from .activations import sigmoid, tanh
 from .machine import Floats
 from .routines import inlined
-from .vectors import LANES, Vector, load, load_some, splat, store, store_some
+from .vectors import LANES, Vector, load, load_some, padded, splat, store, store_some
 
 
 @inlined
 def lstm_forward(gates: Floats, h: Floats, c: Floats, saved: Floats, size: int) -> None:
     """Advance `h` and `c`, and save the gates."""
-    for j in range(0, size, LANES):
-        source, out, count = gates + j, saved + 2 * size + j, size - j
+    for j in range(padded(size) - LANES, -1, -LANES):
+        source, out = gates + j, saved + 2 * size + j
         i = sigmoid(load(source))
         f = sigmoid(load(source + size))
         g = tanh(load(source + 2 * size))
         o = sigmoid(load(source + 3 * size))
-        store_some(out, i, count)
-        store_some(out + size, f, count)
-        store_some(out + 2 * size, g, count)
-        store_some(out + 3 * size, o, count)
-        new = f * load(c + j) + i * g
-        store(c + j, new)
-        store(h + j, o * tanh(new))
+        _save_gates(out, i, f, g, o, size, size - j)
+        store(c + j, f * load(c + j) + i * g)
+        store(h + j, o)
+    for j in range(0, size, LANES):  # apart, so that the processor can overlap the two loops' long chains
+        store(h + j, load(h + j) * tanh(load(c + j)))
 
 
 @inlined
 def gru_forward(gates: Floats, h: Floats, saved: Floats, size: int) -> None:
     """Advance `h`, and save the gates."""
-    for j in range(0, size, LANES):
-        source, out, count = gates + j, saved + size + j, size - j
+    for j in range(padded(size) - LANES, -1, -LANES):
+        source = gates + j
         r = sigmoid(load(source) + load(source + 3 * size))
         z = sigmoid(load(source + size) + load(source + 4 * size))
         recurrent = load(source + 5 * size)
         n = tanh(load(source + 2 * size) + r * recurrent)
-        store_some(out, r, count)
-        store_some(out + size, z, count)
-        store_some(out + 2 * size, n, count)
-        store_some(out + 3 * size, recurrent, count)
+        _save_gates(saved + size + j, r, z, n, recurrent, size, size - j)
         store(h + j, n + z * (load(h + j) - n))
+
+
+@inlined
+def _save_gates(out: Floats, first: Vector, second: Vector, third: Vector, last: Vector, size: int, count: int) -> None:
+    store_some(out, first, size)
+    store_some(out + size, second, size)
+    store_some(out + 2 * size, third, size)
+    store_some(out + 3 * size, last, count)
 
 
 @inlined
@@ -55,12 +62,12 @@ def lstm_backward(
     Each gets its `dgates`, `gates_lag` floats apart, and with more than one their sum goes to `total`. `dh` and `dc`
     become the gradient of the entering state, but for the term ``dgates @ w_hh``.
     """
-    for j in range(0, size, LANES):
+    for j in range(padded(size) - LANES, -1, -LANES):
         source, count = saved + j, size - j
-        c = load_some(source + size, count)
-        i = load_some(source + 2 * size, count)
-        f = load_some(source + 3 * size, count)
-        g = load_some(source + 4 * size, count)
+        c = load_some(source + size, size)
+        i = load_some(source + 2 * size, size)
+        f = load_some(source + 3 * size, size)
+        g = load_some(source + 4 * size, size)
         o = load_some(source + 5 * size, count)
         squashed = tanh(f * c + i * g)
         h_by_c, h_by_o = o * (1.0 - squashed * squashed), squashed * o * (1.0 - o)
@@ -72,17 +79,17 @@ def lstm_backward(
             from_c = load(dc + at) + from_h * h_by_c
             store(dh + at, splat(0.0))
             store(dc + at, from_c * f)
-            store_some(out, from_c * c_by_i, count)
-            store_some(out + size, from_c * c_by_f, count)
-            store_some(out + 2 * size, from_c * c_by_g, count)
-            store_some(out + 3 * size, from_h * h_by_o, count)
+            store(out, from_c * c_by_i)
+            store(out + size, from_c * c_by_f)
+            store(out + 2 * size, from_c * c_by_g)
+            store(out + 3 * size, from_h * h_by_o)
             sum_h += from_h
             sum_c += from_c
         if lags > 1:
-            store_some(total + j, sum_c * c_by_i, count)
-            store_some(total + size + j, sum_c * c_by_f, count)
-            store_some(total + 2 * size + j, sum_c * c_by_g, count)
-            store_some(total + 3 * size + j, sum_h * h_by_o, count)
+            store(total + j, sum_c * c_by_i)
+            store(total + size + j, sum_c * c_by_f)
+            store(total + 2 * size + j, sum_c * c_by_g)
+            store(total + 3 * size + j, sum_h * h_by_o)
 
 
 @inlined
@@ -90,12 +97,12 @@ def gru_backward(
     saved: Floats, dh: Floats, dgates: Floats, total: Floats, size: int, lags: int, lag: int, gates_lag: int
 ) -> None:
     """As `lstm_backward`."""
-    for j in range(0, size, LANES):
+    for j in range(padded(size) - LANES, -1, -LANES):
         source, count = saved + j, size - j
-        h = load_some(source, count)
-        r = load_some(source + size, count)
-        z = load_some(source + 2 * size, count)
-        n = load_some(source + 3 * size, count)
+        h = load_some(source, size)
+        r = load_some(source + size, size)
+        z = load_some(source + 2 * size, size)
+        n = load_some(source + 3 * size, size)
         by_n = (1.0 - z) * (1.0 - n * n)
         by_r = by_n * load_some(source + 4 * size, count) * r * (1.0 - r)
         by_z = (h - n) * z * (1.0 - z)
@@ -103,17 +110,17 @@ def gru_backward(
         for k in range(lags):
             from_h = load(dh + k * lag + j)
             store(dh + k * lag + j, from_h * z)
-            _store_gru(dgates + k * gates_lag + j, from_h * by_r, from_h * by_z, from_h * by_n, r, size, count)
+            _store_gru(dgates + k * gates_lag + j, from_h * by_r, from_h * by_z, from_h * by_n, r, size)
             sum_h += from_h
         if lags > 1:
-            _store_gru(total + j, sum_h * by_r, sum_h * by_z, sum_h * by_n, r, size, count)
+            _store_gru(total + j, sum_h * by_r, sum_h * by_z, sum_h * by_n, r, size)
 
 
 @inlined
-def _store_gru(out: Floats, dr: Vector, dz: Vector, dn: Vector, r: Vector, size: int, count: int) -> None:
-    store_some(out, dr, count)
-    store_some(out + size, dz, count)
-    store_some(out + 2 * size, dn, count)
-    store_some(out + 3 * size, dr, count)
-    store_some(out + 4 * size, dz, count)
-    store_some(out + 5 * size, dn * r, count)
+def _store_gru(out: Floats, dr: Vector, dz: Vector, dn: Vector, r: Vector, size: int) -> None:
+    store(out, dr)
+    store(out + size, dz)
+    store(out + 2 * size, dn)
+    store(out + 3 * size, dr)
+    store(out + 4 * size, dz)
+    store(out + 5 * size, dn * r)

@@ -1,10 +1,9 @@
 """Compiling an entry point once, and keeping it on disk.
 
-Numba's own cache watches only the file that defines the function, and processes that save different variants at once can
-mix up their files. So each variant gets a name of its own, from all the kernels' source and the processor.
+Numba's own cache watches only the file that defines the function, and processes that save different variants at once
+can mix up their files. So each variant gets a name of its own, from all the kernels' source and the processor.
 """
 
-import functools
 import hashlib
 import sys
 import types
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import event
+from numba.core import caching, event
 
 from .machine import CPU, FEATURES, TRIPLE
 
@@ -37,25 +36,32 @@ class _Notice(event.Listener):
         pass
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(*folders: Path) -> str:
     digest = hashlib.sha256(repr((TRIPLE, CPU, FEATURES, numba.__version__)).encode())
-    for path in sorted(folder.glob("*.py")):
+    for path in sorted({path for folder in folders for path in folder.glob("*.py")}):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def compiled(function: Callable[..., Any], signature: Any, what: str, *, c_callable: bool = False) -> Any:
-    """`function` compiled for `signature`, from the disk cache if it is there. It runs without the GIL.
+def compiled(function: Callable[[Any], None], what: str) -> Any:
+    """`function`, which takes a pointer to int64 words, as a ``cfunc``: from the disk cache if it is there.
 
-    The result is a Numba dispatcher, or with `c_callable` a ``cfunc``. `what` names it in the line on stderr.
+    `what` names it in the line on stderr.
     """
-    variant = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    variant.__qualname__ = f"{function.__name__}_{_fingerprint(Path(__file__).parent)}"
-    decorator = numba.cfunc if c_callable else functools.partial(numba.njit, nogil=True)
-    with event.install_listener("numba:compile", _Notice(what)):
-        try:
-            return decorator(signature, cache=True, error_model="numpy")(variant)
-        except numba.core.errors.NumbaError:
-            raise
-        except Exception:  # nowhere to write, a full disk or a damaged file: the cache is not worth failing for
-            return decorator(signature, error_model="numpy")(variant)
+    variant = types.FunctionType(function.__code__, function.__globals__)
+    source = _fingerprint(Path(__file__).parent, Path(function.__code__.co_filename).parent)
+    variant.__qualname__ = f"{function.__name__}_{source}"
+    signature = numba.void(numba.types.CPointer(numba.int64))
+    with event.install_listener("numba:run_pass", _Notice(what)):
+        for damaged in (False, True):
+            try:
+                if damaged:
+                    caching.FunctionCache(variant).flush()
+                return numba.cfunc(signature, cache=True, error_model="numpy")(variant)
+            except numba.core.errors.NumbaError:
+                raise
+            except (OSError, RuntimeError):  # nowhere to write, or a full disk: the cache is not worth failing for
+                break
+            except Exception:
+                continue
+        return numba.cfunc(signature, error_model="numpy")(variant)

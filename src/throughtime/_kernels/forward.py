@@ -1,14 +1,10 @@
-"""The forward pass: one thread takes some rows of the batch through all steps and layers.
-
-Compiled code may call ``forward(stack, Forward(...), first, last)`` itself, with pointers from `machine`, between
-`flush_denormals` and `restore_mode`.
-"""
+"""The forward pass: one thread takes some rows of the batch through all steps and layers."""
 
 from typing import Any, NamedTuple
 
 from .cells import gru_forward, lstm_forward
 from .machine import Floats, aligned, allocate, given, release
-from .products import PANEL, dots, pack, packed_size, product
+from .products import PANEL, dots, fetching_product, pack, packed_size
 from .routines import inlined, routine
 from .stack import (
     REAL,
@@ -66,7 +62,7 @@ class _Scratch(NamedTuple):
 def forward(stack: Stack, job: Forward, first: int, last: int) -> bool:
     """Run the rows from `first` up to `last`. False if there was no memory."""
     block, width, columns = even_share(last - first, _BLOCK), tape_width(stack), gate_rows(stack)
-    state_row, gates_row = pitch(2 * stack.layers * padded(stack.hidden)), pitch(state_side(stack) + columns)
+    state_row, gates_row = pitch(2 * stack.layers * padded(stack.hidden)), pitch(state_side(stack) + padded(columns))
     packs = job.steps * job.batch > _FEW
     packed = packed_size(columns, stack.inputs) + (2 * stack.layers - 1) * packed_size(columns, stack.hidden)
     gates_at = block * state_row
@@ -139,6 +135,7 @@ def _step(stack: Stack, job: Forward, scratch: _Scratch, tape: Floats, t: int, t
             fill(line + 2, 0.0, stack.inputs)
 
     packed = scratch.packed
+    share = rows * width // stack.layers if given(job.tape) and t + 1 < job.steps else 0  # of the next step's tape
     for layer in range(stack.layers):
         state, saved = scratch.state + 2 * layer * span, state_column(stack, layer)
         for row in range(rows):
@@ -150,33 +147,19 @@ def _step(stack: Stack, job: Forward, scratch: _Scratch, tape: Floats, t: int, t
             adds = side == 1 and stack.lstm == 1
             if scratch.packs:
                 base, base_row = (out if adds else bias), adds * scratch.gates_row
-                panel = PANEL * padded(depth)
-                product(
-                    out,
-                    scratch.gates_row,
-                    base,
-                    base_row,
-                    operand,
-                    width,
-                    1,
-                    packed,
-                    PANEL,
-                    panel,
-                    rows,
-                    columns,
-                    depth,
-                )
+                fetching_product(
+                    out, scratch.gates_row, base, base_row, operand, width, 1,
+                    packed, PANEL, padded(depth), rows, padded(columns), depth,
+                    tape + job.batch * width + layer * share, side * share,
+                )  # fmt: skip
                 packed += packed_size(columns, depth)
             else:
                 for row in range(0 if adds else rows):
                     copy(out + row * scratch.gates_row, bias, columns)
                 dots(out, scratch.gates_row, operand, width, stack.weights[4 * layer + side], rows, columns, depth)
         for row in range(rows):
-            line, h, gates = (
-                tape + row * width,
-                state + row * scratch.state_row,
-                scratch.gates + row * scratch.gates_row,
-            )
+            line, h = tape + row * width, state + row * scratch.state_row
+            gates = scratch.gates + row * scratch.gates_row
             if line[REAL] == 0:
                 fill(line + saved + (1 + stack.lstm) * size, 0.0, 4 * size)
             elif stack.lstm:
@@ -196,17 +179,19 @@ def _step(stack: Stack, job: Forward, scratch: _Scratch, tape: Floats, t: int, t
 def _enter(stack: Stack, job: Forward, line: Floats, h: Floats, t: int, layer: int, row: int) -> None:
     """Apply a start to one row of a layer, and put on the tape what enters it: input, noise and state."""
     size, span, saved = stack.hidden, padded(stack.hidden), line + state_column(stack, layer)
+    # Whole vectors are stored, in the tape's order: what spills over is overwritten by the next part, or by the gates.
+    room = size if size < LANES else span
     if layer:
         real, below = line[REAL] != 0, h + -2 * span
         noise = job.noise + ((t * (stack.layers - 1) + layer - 1) * job.batch + row) * size
-        for j in range(0, size, LANES):
+        for j in range(span - LANES, -1, -LANES):
             factor = load_some(noise + j, size - j) if given(job.noise) else splat(1.0)
-            store_some(saved + (j - 2 * size), load(below + j) * factor if real else splat(0.0), size - j)
-            store_some(saved + (j - size), factor, size - j)
+            store_some(saved + (j - 2 * size), load(below + j) * factor if real else splat(0.0), room)
+            store_some(saved + (j - size), factor, room)
     starts = line[START] != 0
     for part in range(1 + stack.lstm):
         state, initial = h + part * span, job.initial_c if part else job.initial_h
         for j in range(0, size, LANES):
             if starts:
                 store(state + j, load_some(initial + layer * size + j, size - j) if given(initial) else splat(0.0))
-            store_some(saved + part * size + j, load(state + j), size - j)
+            store_some(saved + part * size + j, load(state + j), room)

@@ -1,7 +1,7 @@
 """Running a pass from Python, on one thread or several.
 
-A call is one array of int64: a header, the `Stack`, the `Forward` or `Backward`, and their tables. Its rows are cut into
-tasks beforehand and the tasks' sums are added in order, so the result does not depend on which thread ran what.
+A call is one array of int64: a header, the `Stack`, the `Forward` or `Backward`, and their tables. Its rows are cut
+into tasks beforehand and the tasks' sums are added in order, so the result does not depend on which thread ran what.
 """
 
 import ctypes
@@ -10,41 +10,31 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from numba import types
-from numba.extending import intrinsic
-
 from .backward import Backward, backward, sum_size
 from .compiler import compiled
 from .forward import Forward, forward
-from .machine import count_up, flags_type, floats_type, flush_denormals, given, restore_mode, table, table_type
+from .machine import (
+    address_of,
+    count_up,
+    flags_type,
+    flush_denormals,
+    given,
+    invoke,
+    reader,
+    restore_mode,
+    table,
+    table_type,
+)
+from .routines import routine
 from .stack import Stack
 from .vectors import add
 
 _CLAIMED, _DONE, _TASKS, _SUMS, _STACK = range(5)  # the header; `_SUMS` is null in a forward pass
 _JOB = _STACK + len(Stack._fields)
 
-
-def _reader(fields: Any, **pointers: Any) -> Any:
-    """An intrinsic that reads a named tuple from int64 words. Fields that are neither int nor named are floats."""
-    kinds = [
-        types.int64 if kind is int else pointers.get(name, floats_type) for name, kind in fields.__annotations__.items()
-    ]
-    result = types.NamedTuple(kinds, fields)
-
-    @intrinsic
-    def read(typing: Any, words: Any, index: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            at = builder.gep(args[0], [args[1]])
-            return builder.load(builder.bitcast(at, context.get_value_type(result).as_pointer()))
-
-        return result(words, types.int64), emit
-
-    return read
-
-
-_read_stack = _reader(Stack, weights=table_type)
-_read_forward = _reader(Forward, starts=flags_type, real=flags_type)
-_read_backward = _reader(Backward)
+_read_stack = reader(Stack, weights=table_type)
+_read_forward = reader(Forward, starts=flags_type, real=flags_type)
+_read_backward = reader(Backward)
 
 
 def _work(call: Any) -> None:
@@ -68,14 +58,14 @@ def _work(call: Any) -> None:
     restore_mode(mode)
 
 
-_entry = compiled(_work, types.void(types.CPointer(types.int64)), "the LSTM and GRU kernels", c_callable=True)
+_entry = compiled(_work, "the LSTM and GRU kernels")
 _run_here = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_entry.address)
 
 
 def _find_openmp() -> Any:
     """The way into the OpenMP runtime that the process has loaded, if any.
 
-    Its threads spin for milliseconds after each parallel region. Threads of our own would have to share cores with them.
+    Its threads spin for milliseconds after each parallel region. Threads of our own would share cores with them.
     """
     try:
         parallel = ctypes.CDLL(None).GOMP_parallel
@@ -86,6 +76,7 @@ def _find_openmp() -> Any:
 
 
 _openmp = _find_openmp()
+ENTRY, OPENMP = _entry.address, ctypes.cast(_openmp, ctypes.c_void_p).value or 0
 
 
 def _run_on_new_threads(address: int, count: int) -> None:
@@ -112,10 +103,10 @@ def _run_on_new_threads(address: int, count: int) -> None:
         raise interrupt
 
 
-def run(
-    sizes: Sequence[int], weights: list[int], job: Sequence[int], sums: list[int] | None, tasks: int, team: int
-) -> None:
-    """Run a pass. Nothing is checked: every address must be good for the sizes given.
+def prepare(
+    sizes: Sequence[int], weights: Sequence[int], job: Sequence[int], sums: Sequence[int], tasks: int
+) -> "array[int]":
+    """A call. Nothing is checked: every address must be good for the sizes given.
 
     Args:
         sizes: The fields of `Stack` before its weights.
@@ -123,17 +114,39 @@ def run(
         job: The fields of `Forward`, or of `Backward`.
         sums: For a backward pass, each task's table, end to end. The first one receives the total.
         tasks: Into how many parts to cut the batch.
-        team: The size of the process's OpenMP team, or 0 where that must not be used.
     """
-    tables = array("q", weights + sums if sums else weights)
-    at = tables.buffer_info()[0]
-    call = array("q", [0, 0, tasks, at + 8 * len(weights) if sums else 0, *sizes, at, *job])
-    address = call.buffer_info()[0]
+    call = array("q", [0, 0, tasks, 0, *sizes, 0, *job, *weights, *sums])
+    call[_JOB - 1] = tables = call.buffer_info()[0] + 8 * (_JOB + len(job))
+    if sums:
+        call[_SUMS] = tables + 8 * len(weights)
+    return call
+
+
+def word(fields: Any, name: str) -> int:
+    """Where a field of `Forward` or `Backward` is in a call."""
+    return _JOB + fields._fields.index(name)
+
+
+def run(call: "array[int]", team: int) -> None:
+    """Run a call. `team` is the size of the process's OpenMP team, or 0 where that must not be used."""
+    address, tasks = call.buffer_info()[0], call[_TASKS]
+    call[_CLAIMED] = call[_DONE] = 0
     if tasks == 1:
         _run_here(address)
     elif team and _openmp:
-        _openmp(_entry.address, address, team, 0)  # the whole team: a smaller one would make the runtime drop threads
+        _openmp(ENTRY, address, team, 0)  # the whole team: a smaller one would make the runtime drop threads
     else:
         _run_on_new_threads(address, tasks)
     if call[_DONE] != tasks:
         raise MemoryError("The fused kernels could not allocate their working memory.")
+
+
+@routine
+def run_inside(call: Any, entry: int, openmp: int, team: int) -> bool:
+    """`run` for compiled code, which must be handed `ENTRY` and `OPENMP`. False if there was no memory."""
+    call[_CLAIMED] = call[_DONE] = 0
+    if call[_TASKS] > 1 and team and openmp:
+        invoke(openmp, (entry, address_of(call), team, 0))
+    else:
+        invoke(entry, (address_of(call),))
+    return call[_DONE] == call[_TASKS]

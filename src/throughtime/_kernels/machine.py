@@ -33,6 +33,7 @@ register_model(_FloatsType)(models.PointerModel)
 floats_type = _FloatsType()
 flags_type = types.CPointer(types.uint8)
 table_type = types.CPointer(floats_type)
+words_type = types.CPointer(types.int64)
 
 
 def _type_offset(context: Any) -> Any:
@@ -71,6 +72,44 @@ def _pointer_maker(pointer_type: Any) -> Any:
 floats = _pointer_maker(floats_type)
 flags = _pointer_maker(flags_type)  # one byte each
 table = _pointer_maker(table_type)  # int64 addresses, read as `floats`
+words = _pointer_maker(words_type)
+
+
+def reader(fields: Any, **pointers: Any) -> Any:
+    """An intrinsic ``read(words, index)`` for a named tuple whose fields take one word each.
+
+    Fields that are neither int, float nor named among `pointers` are `floats`.
+    """
+    plain = {int: types.int64, float: types.float64}
+    kinds = [plain.get(kind) or pointers.get(name, floats_type) for name, kind in fields.__annotations__.items()]
+    result = types.NamedTuple(kinds, fields)
+
+    @intrinsic
+    def read(typing: Any, source: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            at = builder.gep(args[0], [args[1]])
+            return builder.load(builder.bitcast(at, context.get_value_type(result).as_pointer()))
+
+        return result(words_type, types.int64), emit
+
+    return read
+
+
+@intrinsic
+def address_of(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(args[0], I64)
+
+
+@intrinsic
+def invoke(typing: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address, with a tuple of int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        values = cgutils.unpack_tuple(builder, args[1])
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(values))
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit
 
 
 @intrinsic
@@ -116,7 +155,7 @@ def count_up(typing: Any, counters: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), I64(1), "seq_cst")
 
-    return types.int64(types.CPointer(types.int64), types.int64), emit
+    return types.int64(words_type, types.int64), emit
 
 
 def _get_mode(builder: Any) -> Any:

@@ -1,10 +1,10 @@
 """Single-threaded matrix products for compiled code, on pointers and strides counted in floats.
 
-`product` serves everything but ``x @ weight.T``. For that, `pack` the weight once and use `product`, or, with only a few
-rows to multiply, use `dots` on the weight as it lies. None reads or writes outside the sizes that it is given, and a
-row's result does not depend on which other rows come with it.
+`product` serves everything but ``x @ weight.T``. For that, `pack` the weight once and use `product`, or, with only a
+few rows to multiply, use `dots` on the weight as it lies. None reads or writes outside the sizes that it is given.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,11 +14,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .machine import I64, Floats, call, floats_type, given
+from .machine import I32, I64, Floats, call, floats_type
 from .routines import inlined, routine
-from .vectors import INTEGERS, LANES, REGISTERS, VECTOR, ZERO, emit_load, emit_splat, emit_store, fill, padded
+from .vectors import INTEGERS, LANES, REGISTERS, VECTOR, ZERO, emit_load, emit_splat, emit_store, padded
 
-_WIDEST = 4 if REGISTERS == 32 else 3  # vectors across a tile
+_WIDEST = 4  # vectors across a tile
 PANEL = _WIDEST * LANES  # columns across a tile
 
 _POINTER, _INT = floats_type, types.int64
@@ -56,37 +56,53 @@ def _sums(builder: Any, count: int) -> list[Any]:
     return [cgutils.alloca_once_value(builder, ZERO) for _ in range(count)]
 
 
-def _emit_tile(builder: Any, args: Any, first: Any, height: int, width: int) -> None:
-    """`height` rows from `first` on, by `width` vectors, summed in registers."""
-    out, out_row, base, base_row, a, a_row, a_step, b, b_step, _, columns, depth = args
-    counts = [None] * (width - 1) + [builder.sub(columns, I64((width - 1) * LANES))]
-    sums = [_sums(builder, width) for _ in range(height)]
+def _emit_tile(builder: Any, args: Any, first: Any, height: int, offsets: list[Any], count: Any) -> None:
+    """`height` rows from `first` on, by one vector at each of the column `offsets`, summed in registers.
+
+    With a `count`, the vectors have only that many lanes.
+    """
+    out, out_row, base, base_row, a, a_row, a_step, b, b_step, ahead, pace, _, _, depth = args
+    cells = [(i, j) for i in range(height) for j in range(len(offsets))]
+    sums = dict(zip(cells, _sums(builder, len(cells)), strict=True))
     with _loop(builder, I64(0), depth, 1) as k:
-        right = [emit_load(builder, _at(builder, b, (k, b_step), (j, LANES)), counts[j]) for j in range(width)]
-        for i in range(height):
-            left = emit_splat(builder, builder.load(_at(builder, a, (first, a_row), (k, a_step), (i, a_row)), align=1))
-            for value, total in zip(right, sums[i], strict=True):
-                builder.store(_fma(builder, left, value, builder.load(total)), total)
-    # All loads come before the stores: one that overlaps a recent masked store would wait for it.
-    for i, j in ((i, j) for i in range(height) for j in range(width)):
-        old = emit_load(builder, _at(builder, base, (first, base_row), (i, base_row), (j, LANES)), counts[j])
-        builder.store(builder.fadd(builder.load(sums[i][j]), old), sums[i][j])
-    for i, j in ((i, j) for i in range(height) for j in range(width)):
-        at = _at(builder, out, (first, out_row), (i, out_row), (j, LANES))
-        emit_store(builder, at, builder.load(sums[i][j]), counts[j])
+        turn = builder.add(builder.mul(first, depth), builder.mul(k, I64(height)))
+        line = _at(builder, builder.bitcast(ahead, cgutils.voidptr_t), (turn, pace))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+
+        @functools.cache
+        def left(i: int) -> Any:
+            return emit_splat(builder, builder.load(_at(builder, a, (first, a_row), (k, a_step), (i, a_row)), align=1))
+
+        @functools.cache
+        def right(j: int) -> Any:
+            return emit_load(builder, _at(builder, b, (k, b_step), (offsets[j], 1)), count)
+
+        # The shorter side stays in registers while the longer one streams past.
+        for i, j in cells if height > len(offsets) else sorted(cells, key=lambda cell: cell[1]):
+            builder.store(_fma(builder, left(i), right(j), builder.load(sums[i, j])), sums[i, j])
+    # All loads come before the stores, since `base` may be `out` and vectors may overlap.
+    for i, j in cells:
+        old = emit_load(builder, _at(builder, base, (first, base_row), (i, base_row), (offsets[j], 1)), count)
+        builder.store(builder.fadd(builder.load(sums[i, j]), old), sums[i, j])
+    for i, j in cells:
+        at = _at(builder, out, (first, out_row), (i, out_row), (offsets[j], 1))
+        emit_store(builder, at, builder.load(sums[i, j]), count)
 
 
-def _emit_panel(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def _emit_panel(builder: Any, args: Any) -> None:
+    """Masks are slow without AVX-512, so the last vector overlaps its neighbour instead, wherever it has one."""
     rows, columns = args[-3:-1]
-    vectors = builder.sdiv(builder.add(columns, I64(LANES - 1)), I64(LANES))
-    for width in range(1, _WIDEST + 1):
+    narrow = builder.icmp_signed("<", columns, I64(LANES))
+    vectors = builder.select(narrow, I64(0), builder.sdiv(builder.add(columns, I64(LANES - 1)), I64(LANES)))
+    for width in range(_WIDEST + 1):
         with builder.if_then(builder.icmp_signed("==", vectors, I64(width))):
-            tallest = min(8, (REGISTERS - width - 1) // width)
+            offsets = [*range(0, (width - 1) * LANES, LANES), builder.sub(columns, I64(LANES))] if width > 1 else [0]
+            tallest = min(8, (REGISTERS - 4) // width) if width else 4
             done = I64(0)
-            for height in sorted({tallest, 4, 2, 1}, reverse=True):
+            for height in sorted({tallest, min(tallest, 4), 2, 1} if width else {tallest, 1}, reverse=True):
                 stop = builder.sub(rows, builder.urem(builder.sub(rows, done), I64(height)))
                 with _loop(builder, done, stop, height) as first:
-                    _emit_tile(builder, args, first, height, width)
+                    _emit_tile(builder, args, first, height, offsets, None if width else columns)
                 done = stop
 
 
@@ -95,34 +111,51 @@ def _panel(typing: Any, args: Any) -> Any:
     """`product` for at most `PANEL` columns. The arguments are those that `_emit_tile` names."""
 
     def emit(context: Any, builder: Any, signature: Any, packed: Any) -> None:
-        _emit_panel(context, builder, signature, cgutils.unpack_tuple(builder, packed[0]))
+        _emit_panel(builder, cgutils.unpack_tuple(builder, packed[0]))
 
     return types.void(args), emit
 
 
-@routine
+@inlined
 def product(
     out: Floats, out_row: int,
     base: Floats, base_row: int,
     a: Floats, a_row: int, a_step: int,
-    b: Floats, b_step: int, b_panel: int,
+    b: Floats, b_step: int, b_column: int,
     rows: int, columns: int, depth: int,
 ) -> None:  # fmt: skip
     """``out[i, j] = base[i, j] + sum(a[i, k] * b[k, j] for k in range(depth))``.
 
-    `base` may be `out`, a bias (with `base_row` 0) or null. ``a[i, k]`` is at ``i * a_row + k * a_step``, so `a` may be
-    transposed. `b` is a plain matrix, with `b_step` its row stride and `b_panel` equal to `PANEL`; or it comes from
-    `pack`, with `b_step` equal to `PANEL` and `b_panel` to ``PANEL * padded(depth)``.
+    `base` may be `out`, or a bias with `base_row` 0. ``a[i, k]`` is at ``i * a_row + k * a_step``, so `a` may be
+    transposed. `b` is a plain matrix, with `b_step` its row stride and `b_column` 1. Or it comes from `pack`: then
+    `b_step` is `PANEL`, `b_column` is ``padded(depth)``, and `columns` must be whole vectors.
     """
-    if not given(base):
-        for i in range(rows):
-            fill(out + i * out_row, 0.0, columns)
-        base, base_row = out, out_row
-    for j in range(0, columns, PANEL):
-        _panel(
-            (out + j, out_row, base + j, base_row, a, a_row, a_step, b, b_step, rows, min(PANEL, columns - j), depth)
-        )
-        b += b_panel
+    fetching_product(out, out_row, base, base_row, a, a_row, a_step, b, b_step, b_column, rows, columns, depth, out, 0)
+
+
+@routine
+def fetching_product(
+    out: Floats, out_row: int,
+    base: Floats, base_row: int,
+    a: Floats, a_row: int, a_step: int,
+    b: Floats, b_step: int, b_column: int,
+    rows: int, columns: int, depth: int,
+    ahead: Floats, wanted: int,
+) -> None:  # fmt: skip
+    """`product`, which meanwhile draws the `wanted` floats at `ahead` into the cache. Any address will do.
+
+    A long tape outgrows the caches. Fetched in a burst, it stalls the processor; spread over a product, it does not.
+    """
+    turns = rows * depth * ((columns + PANEL - 1) // PANEL)
+    pace = (4 * wanted + turns - 1) // turns if wanted and turns else 0  # bytes for each row and k of a panel
+    j = 0
+    while j < columns:
+        left = columns - j
+        count = left if left <= PANEL else PANEL if left >= PANEL + LANES else PANEL - LANES  # leave a whole vector
+        right = b + j * b_column
+        _panel((out + j, out_row, base + j, base_row, a, a_row, a_step, right, b_step, ahead, pace, rows, count, depth))
+        ahead += rows * depth * pace >> 2
+        j += count
 
 
 def _unzip(builder: Any, vectors: list[Any]) -> tuple[list[Any], list[Any]]:

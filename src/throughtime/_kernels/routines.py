@@ -1,8 +1,8 @@
 """`routine` and `inlined`: decorators for functions that only compiled code calls, with positional arguments.
 
-They do what ``numba.extending.register_jitable`` does, in a third of the time. Numba optimises and assembles a function,
-its callees included, at every level of the call tree; here that is done once, for the entry point. A routine is compiled
-with its first caller, and once for all integer constants. Division by zero is not checked.
+They do what ``numba.extending.register_jitable`` does, in a third of the time. Numba optimises and assembles a
+function, its callees included, at every level of the call tree; here that is done once, for the entry point. A routine
+is compiled with its first caller, and once for all integer constants. Division by zero is not checked.
 """
 
 import functools

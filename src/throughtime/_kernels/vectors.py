@@ -4,6 +4,7 @@ In compiled code a vector comes from `load` or `splat`, takes ``+ - * /`` with v
 Products and sums may fuse, but nothing is reordered, and NaN and inf behave as IEEE 754 says.
 """
 
+import functools
 import operator
 from typing import Any
 
@@ -121,6 +122,22 @@ def splat(typing: Any, number: Any) -> Any:
 
 
 @intrinsic
+def sqrt(typing: Any, x: Any) -> Any:
+    name = f"llvm.sqrt.v{LANES}f32"
+    return vector_type(vector_type), lambda context, builder, signature, args: call(builder, name, VECTOR, *args)
+
+
+@intrinsic
+def total(typing: Any, x: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return functools.reduce(builder.fadd, (builder.extract_element(args[0], I32(lane)) for lane in range(LANES)))
+
+    return types.float32(vector_type), emit
+
+
+@intrinsic
 def load(typing: Any, at: Any) -> Any:
     return vector_type(floats_type), lambda context, builder, signature, args: emit_load(builder, *args)
 
@@ -157,14 +174,18 @@ def pitch(count: int) -> int:
 
 @inlined
 def fill(out: Floats, value: float, count: int) -> None:
-    for j in range(0, count, LANES):
-        store_some(out + j, splat(value), count - j)
+    for j in range(0, count - LANES, LANES):
+        store(out + j, splat(value))
+    store_some(out + max(0, count - LANES), splat(value), count)
 
 
 @inlined
 def copy(out: Floats, source: Floats, count: int) -> None:
-    for j in range(0, count, LANES):
-        store_some(out + j, load_some(source + j, count - j), count - j)
+    """Between places that do not overlap. The last vector steps back to be whole: that is faster than a mask."""
+    for j in range(0, count - LANES, LANES):
+        store(out + j, load(source + j))
+    last = max(0, count - LANES)
+    store_some(out + last, load_some(source + last, count), count)
 
 
 @inlined

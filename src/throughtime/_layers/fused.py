@@ -21,7 +21,7 @@ _TASK = 400_000  # multiply-adds that are worth a thread
 _HUGE = 2**20  # floats from which NumPy asks for huge pages
 
 _lock = threading.Lock()
-_run: Any = None
+_launch: Any = None
 _failure: str | None = None
 _forked = False
 
@@ -37,13 +37,13 @@ if hasattr(os, "register_at_fork"):
 
 def available() -> str | None:
     """None if the kernels can run, else why not. The first call loads or compiles them."""
-    global _run, _failure
-    if _run is None and _failure is None:
+    global _launch, _failure
+    if _launch is None and _failure is None:
         with _lock:
             try:
-                from .._kernels.launch import run
+                from .._kernels import launch
 
-                _run = run
+                _launch = launch
             except Exception as error:
                 _failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return _failure
@@ -54,7 +54,7 @@ def faster(shape: Shape, batch: int, steps: int, training: bool) -> bool:
     return shape.hidden <= 192
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """What follows from a shape alone."""
 
     sizes: tuple[int, ...]  # as the kernels want them
@@ -65,7 +65,7 @@ class _Plan(NamedTuple):
 
 
 @functools.cache
-def _plan(shape: Shape) -> _Plan:
+def plan_of(shape: Shape) -> Plan:
     kind, layers, inputs, hidden, bias, projection = shape
     if kind not in ("LSTM", "GRU") or projection or layers < 1 or hidden < 1 or inputs < 0:
         raise ValueError(f"The fused kernels run LSTM and GRU layers without projections, not {shape}.")
@@ -76,7 +76,7 @@ def _plan(shape: Shape) -> _Plan:
         weights += [(rows, hidden if layer else inputs), (rows, hidden), *[(rows,)] * (2 if bias else 0)]
     width = 2 + inputs + (layers * (7 + lstm) - 2) * hidden
     work = rows * (inputs + (2 * layers - 1) * hidden + 32 * layers)  # a gate's nonlinearity costs about 32
-    return _Plan((lstm, layers, inputs, hidden), tuple(weights), 1 + lstm, width, work)
+    return Plan((lstm, layers, inputs, hidden), tuple(weights), 1 + lstm, width, work)
 
 
 def _address(
@@ -106,26 +106,26 @@ def _strided(name: str, tensor: Tensor, size: tuple[int, ...], held: list[Tensor
     return address, *(held[-1] if tensor.is_neg() else tensor).stride()
 
 
-def _weights(plan: _Plan, weights: Sequence[Tensor], held: list[Tensor]) -> list[int]:
+def _weights(plan: Plan, weights: Sequence[Tensor], held: list[Tensor]) -> list[int]:
     if len(weights) != len(plan.weights):
         raise ValueError(f"The fused kernels need {len(plan.weights)} weights for this stack, but got {len(weights)}.")
-    return _table(plan, [_address("a weight", weight, plan.weights[i], held) for i, weight in enumerate(weights)])
+    return table_of(plan, [_address("a weight", weight, plan.weights[i], held) for i, weight in enumerate(weights)])
 
 
-def _table(plan: _Plan, addresses: list[int]) -> list[int]:
+def table_of(plan: Plan, addresses: list[int]) -> list[int]:
     """Four entries for each layer, with nulls for missing biases."""
     if len(plan.weights[-1]) == 1:
         return addresses
     return [entry for i in range(0, len(addresses), 2) for entry in (addresses[i], addresses[i + 1], 0, 0)]
 
 
-def _state(name: str, plan: _Plan, state: State, size: tuple[int, ...], held: list[Tensor]) -> tuple[int, int]:
+def _state(name: str, plan: Plan, state: State, size: tuple[int, ...], held: list[Tensor]) -> tuple[int, int]:
     if len(state) != plan.parts:
         raise ValueError(f"The fused kernels need {name} as {plan.parts} tensor(s), but got {len(state)}.")
     return _address(name, state[0], size, held), _address(name, state[1], size, held) if plan.parts == 2 else 0
 
 
-def _threads(work: int, batch: int) -> tuple[int, int]:
+def share_out(work: int, batch: int) -> tuple[int, int]:
     """How many tasks to cut a pass into, and the size of the OpenMP team that may run them."""
     if work < 2 * _TASK or batch < 2:
         return 1, 0
@@ -133,15 +133,15 @@ def _threads(work: int, batch: int) -> tuple[int, int]:
     return min(threads, batch, work // _TASK), 0 if _forked else threads
 
 
-def _runner() -> Any:
-    if available() is not None:
+def _run(plan: Plan, table: list[int], job: list[int], sums: Sequence[int], tasks: int, team: int) -> None:
+    if _launch is None and available() is not None:
         raise RuntimeError(f'The fused kernels cannot run here ({_failure}). Use backend="torch".')
-    return _run
+    _launch.run(_launch.prepare(plan.sizes, table, job, sums, tasks), team)
 
 
 def new_tape(shape: Shape, batch: int, steps: int) -> Tensor:
     """An uninitialised tape."""
-    size = (steps, batch, _plan(shape).width)
+    size = (steps, batch, plan_of(shape).width)
     if steps * batch * size[2] < _HUGE:
         return torch.empty(size, dtype=_FLOAT, device="cpu")
     return torch.from_numpy(np.empty(size, np.float32))
@@ -160,7 +160,7 @@ def forward(
     all_states: bool = False,
 ) -> tuple[Tensor, State]:
     """Run the steps of `x`, onto `tape` if there is one."""
-    plan = _plan(shape)
+    plan = plan_of(shape)
     _, layers, inputs, hidden = plan.sizes
     if x.dim() != 3:
         raise ValueError(f"The fused kernels need x as [time, batch, {inputs}], but got shape {list(x.shape)}.")
@@ -184,7 +184,7 @@ def forward(
     h = y.new_empty(steps, layers, batch, hidden) if all_states else y.new_empty(layers, batch, hidden)
     new = (h, torch.empty_like(h)) if plan.parts == 2 else (h,)
     job += y.data_ptr(), h.data_ptr(), new[-1].data_ptr(), all_states
-    (_run or _runner())(plan.sizes, table, job, None, *_threads(plan.work * steps * batch, batch))
+    _run(plan, table, job, (), *share_out(plan.work * steps * batch, batch))
     return y, new
 
 
@@ -200,7 +200,7 @@ def backward(
     need_dweights: bool = True,
 ) -> Pulled:
     """Pull back the cotangents of the tape's last ``len(dy)`` outputs and of its state, `window` steps each."""
-    plan = _plan(shape)
+    plan = plan_of(shape)
     _, layers, inputs, hidden = plan.sizes
     steps, outputs = tape.shape[0], 0 if dy is None else dy.shape[0]
     if outputs > steps or (window is not None and window < 1):
@@ -224,18 +224,18 @@ def backward(
     dinitial = tuple([tape.new_empty(layers, 1, hidden) for _ in range(plan.parts)])
     dweights = [tape.new_empty(*size) for size in plan.weights] if need_dweights else None
     lags = max(1, min(outputs, steps - reach + 1))
-    tasks, team = _threads(plan.work * reach * (lags + 1) * batch, batch)
+    tasks, team = share_out(plan.work * reach * (lags + 1) * batch, batch)
     sums = _sums(plan, dweights, dinitial)
     for _ in range(tasks - 1):  # each task sums its own rows
         part = dweights and [torch.empty_like(each) for each in dweights], [torch.empty_like(each) for each in dinitial]
         held += [*(part[0] or ()), *part[1]]
         sums += _sums(plan, *part)
-    (_run or _runner())(plan.sizes, table, job, sums, tasks, team)
+    _run(plan, table, job, sums, tasks, team)
     return Pulled(dx, first, dinitial, dweights)
 
 
 def _cotangents(
-    plan: _Plan, dstate: Sequence[Tensor | None] | None, steps: int | None, batch: int, held: list[Tensor]
+    plan: Plan, dstate: Sequence[Tensor | None] | None, steps: int | None, batch: int, held: list[Tensor]
 ) -> list[int]:
     """The addresses of dh and dc for the last step, then for all steps, which `steps` of None forbids."""
     addresses = [0, 0, 0, 0]
@@ -252,20 +252,20 @@ def _cotangents(
     return addresses
 
 
-def _sums(plan: _Plan, dweights: list[Tensor] | None, dinitial: Sequence[Tensor]) -> list[int]:
-    table = [0] * (4 * plan.sizes[1]) if dweights is None else _table(plan, [each.data_ptr() for each in dweights])
+def _sums(plan: Plan, dweights: list[Tensor] | None, dinitial: Sequence[Tensor]) -> list[int]:
+    table = [0] * (4 * plan.sizes[1]) if dweights is None else table_of(plan, [each.data_ptr() for each in dweights])
     return [*table, dinitial[0].data_ptr(), dinitial[1].data_ptr() if plan.parts == 2 else 0]
 
 
 def to_portable(shape: Shape, tape: Tensor, batch: int) -> Tensor:
     """A copy of the tape in the portable form."""
-    _address("the tape", tape, (tape.shape[0], batch, _plan(shape).width), [], False)
+    _address("the tape", tape, (tape.shape[0], batch, plan_of(shape).width), [], False)
     return tape.detach().clone(memory_format=torch.contiguous_format)
 
 
 def from_portable(shape: Shape, portable: Tensor) -> Tensor:
     """The inverse of `to_portable`."""
-    width = _plan(shape).width
+    width = plan_of(shape).width
     if portable.dim() != 3 or portable.shape[2] != width:
         raise ValueError(f"A tape of {shape} is [time, batch, {width}], but got shape {list(portable.shape)}.")
     return portable.detach().to("cpu", _FLOAT, copy=True, memory_format=torch.contiguous_format)
