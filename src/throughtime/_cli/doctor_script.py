@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import os
 import sys
@@ -42,16 +43,23 @@ def _as_main(path: str, command: list[str]) -> Iterator[ModuleType]:
     main = ModuleType("__main__")
     vars(main).update(__file__=path, __cached__=None, __builtins__=builtins, __annotations__={})
     main.__loader__ = SourceFileLoader("__main__", path)
-    before = sys.modules["__main__"], sys.argv, sys.path[:], sys.stdout, sys.stderr
-    sys.modules["__main__"], sys.argv = main, list(command)
-    if not sys.flags.safe_path:
-        sys.path[:1] = [os.path.dirname(os.path.realpath(path))]
+    folders = sys.path[:] if sys.flags.safe_path else [os.path.dirname(os.path.realpath(path)), *sys.path[1:]]
+    streams = sys.stdout, sys.stderr
+    ours = _swap(main, list(command), folders)
     try:
         yield main
     finally:
-        if sys.stdout is not before[3] and not getattr(sys.stdout, "closed", True):
+        if sys.stdout is not streams[0] and not getattr(sys.stdout, "closed", True):
             sys.stdout.flush()
-        sys.modules["__main__"], sys.argv, sys.path[:], sys.stdout, sys.stderr = before
+        sys.stdout, sys.stderr = streams
+        # The script's exit handlers, which run after this one, expect its module, arguments and import path.
+        atexit.register(_swap, *_swap(*ours))
+
+
+def _swap(main: ModuleType, argv: list[str], folders: list[str]) -> tuple[ModuleType, list[str], list[str]]:
+    before = sys.modules["__main__"], sys.argv, sys.path[:]
+    sys.modules["__main__"], sys.argv, sys.path[:] = main, argv, folders
+    return before
 
 
 def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:

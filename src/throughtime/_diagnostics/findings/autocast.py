@@ -7,14 +7,14 @@ import torch
 from ..observe.graph import Backward
 from ..observe.ops import Op
 from ..observe.run import Check, Run, Update
-from ..observe.sites import Site
+from ..observe.sites import Line
 
 
 class AutocastSpansSteps(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.key = object()
-        self.block: Site | None = None  # the block that was open at the last update
+        self.block: Line | None = None  # the block that was open at the last update
 
     def on_update(self, update: Update) -> None:
         self.block = self.run.autocast
@@ -36,7 +36,7 @@ class AutocastSpansSteps(Check):
                 self.report(
                     "autocast-spans-steps",
                     "warning",
-                    block.line,
+                    block,
                     f"This autocast block stays open across updates. It casts each weight once and keeps the copy: "
                     f"iteration {self.run.iteration} still uses `{weight.name}` as it was before update {cast_at + 1}, "
                     "so the forward pass never sees what is learned.",

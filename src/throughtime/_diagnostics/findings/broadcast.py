@@ -17,16 +17,22 @@ _LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_
 @dataclass(frozen=True, eq=False)
 class _Broadcast(Mark):
     message: str
+    sure: bool
 
 
 class LossBroadcasts(Check):
-    ops = _LOSSES | {"sub", "mul"}
+    ops = _LOSSES | {"sub", "mul", "unsqueeze", "__getitem__"}
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.marks: dict[Site, _Broadcast] = {}
+        self.widening: set[Site] = set()  # operations that add an axis
 
     def on_op(self, op: Op) -> None:
+        if op.name in ("unsqueeze", "__getitem__"):
+            if op.outputs and op.outputs[0].dim() > op.inputs[0].dim():
+                self.widening.add(op.site)
+            return
         if not op.graph or len(op.inputs) < 2 or op.inputs[0].is_nested or op.inputs[0].shape == op.inputs[1].shape:
             return
         a, b = op.inputs[:2]
@@ -35,13 +41,13 @@ class LossBroadcasts(Check):
             pairs *= max(sizes)
         if pairs == min(a.numel(), b.numel()) or min(a.numel(), b.numel()) == 1:
             return
+        widened = False
         if op.name not in _LOSSES:
             # By hand, only a trailing axis of size 1 that was not put there for this purpose is suspect.
             longer, shorter = (a, b) if a.dim() > b.dim() else (b, a)
             known = op.source(longer)
-            on_purpose = (
-                known is not None and known.op in ("unsqueeze", "__getitem__") and known.site.line == op.site.line
-            )
+            widened = known is not None and known.site in self.widening
+            on_purpose = known is not None and widened and known.site.line == op.site.line
             weighted = op.origin.direct or not op.site.direct
             if longer.shape != (*shorter.shape, 1) or on_purpose or weighted or a.requires_grad == b.requires_grad:
                 return
@@ -51,7 +57,7 @@ class LossBroadcasts(Check):
                 f"In iteration {self.run.iteration}, {first} has shape {list(a.shape)} and {second} {list(b.shape)}. "
                 f"They are broadcast to {pairs} pairs, so predictions meet targets that are not theirs."
             )
-            self.marks[op.site] = _Broadcast(op.site, message)
+            self.marks[op.site] = _Broadcast(op.site, message, not widened)
         op.origin.mark(self.marks[op.site])
 
     def on_backward(self, backward: Backward) -> None:
@@ -59,4 +65,11 @@ class LossBroadcasts(Check):
             fix = (
                 "Give both the same shape, with squeeze(-1) or unsqueeze(-1); if it is intended, say so with expand_as."
             )
-            self.report("loss-broadcasts", "warning", mark.site.line, mark.message, fix, ("gradient-fades-over-lags",))
+            self.report(
+                "loss-broadcasts",
+                "warning" if mark.sure else "note",
+                mark.site.line,
+                mark.message,
+                fix,
+                ("gradient-fades-over-lags",),
+            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 from ..observe import names, source
@@ -9,7 +10,9 @@ from ..observe.graph import Backward
 from ..observe.ops import Op
 from ..observe.origins import Cut
 from ..observe.run import Check, Run
-from ..observe.sites import Line, Site
+from ..observe.sites import Line
+from ..observe.weights import Weight
+from ..report import Severity
 
 _LEAVING = frozenset({"numpy", "__array__", "item", "tolist", "__float__"})
 _REWRAPPING = frozenset({"tensor", "as_tensor", "new_tensor", "nn.Parameter", "Variable"})
@@ -38,9 +41,11 @@ class CutPath(Check):
         self.feeding: dict[Line, Cut] = {}  # cuts from which a value has reached a loss
         self.leaving: dict[Line, Cut] = {}  # values that left torch during this forward pass
         self.returned: dict[Line, Cut] = {}  # those after which something came back in
-        self.frozen: Site | None = None
+        self.computed_on: set[Line] = set()  # cuts whose value is the input of a layer that learns
 
     def on_op(self, op: Op) -> None:
+        if op.origin.direct and op.origin.marks:
+            self.computed_on.update(cut.line for cut in op.origin.marked(Cut))
         if op.name in _LEAVING:
             # The latest cut is the one at this line: detach() comes before numpy().
             cut = max(op.origin.marked(Cut), key=lambda cut: cut.tick, default=None)
@@ -104,4 +109,13 @@ class CutPath(Check):
                         f"but they got no gradient in {self.run.updates} updates."
                     )
                     fix += " If they are not meant to learn, leave them out of the optimizer."
-                    self.report("gradient-cut", "warning", cut.line, message, fix, _CONSEQUENCES)
+                    severity: Severity = "note" if self._deliberate(cut, list(weights.among(behind))) else "warning"
+                    self.report("gradient-cut", severity, cut.line, message, fix, _CONSEQUENCES)
+
+    def _deliberate(self, cut: Cut, starved: list[Weight]) -> bool:
+        """Whether the weights look like a fixed backbone, in eval mode, or like the target copy of trained ones."""
+        trained = [weight for weight in self.run.weights.all if weight.trained]
+        if all(weight.evaluating for weight in starved) and not all(weight.evaluating for weight in trained):
+            return True
+        unmatched = Counter(weight.shape for weight in starved) - Counter(weight.shape for weight in trained)
+        return not unmatched and cut.line in self.feeding and cut.line not in self.computed_on

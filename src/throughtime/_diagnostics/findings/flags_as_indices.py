@@ -68,7 +68,7 @@ class FlagsAsIndices(Check):
                     f"In {use.calls} calls, {use.flags} had one integer for each row of {use.state}, always 0 or 1 "
                     f"(it began {use.example}). Integers are row numbers: only rows 0 and 1 are ever picked."
                 )
-                fix = "Make the flags a mask with .bool(). To reset rows of a state, use torch.where, or starts= in tt.Stateful."
+                fix = "Make the flags a mask with .bool(), or pass them as starts= to tt.Stateful."
                 self.report(
                     "flags-as-indices", "warning" if use.raised and use.calls > 1 else "note", site.line, message, fix
                 )

@@ -53,7 +53,7 @@ class Explosion(Check):
             message += f"It began at {usual:.3g}, and the loss has gone from {usual_loss:.3g} to {self.loss:.3g}."
         else:
             message += f"The loss is only {self.loss:.3g}: the recurrence multiplies the gradient at each step back."
-        fix = "Clip the gradients before this step (nn.utils.clip_grad_norm_), and lower the learning rate if it persists."
+        fix = "Clip the gradients before this step (nn.utils.clip_grad_norm_), or lower the learning rate."
         self.report(
             "gradient-explodes",
             "warning",
@@ -71,6 +71,7 @@ class _Units:
     weights: int
     iteration: int = 0
     calls: int = 0
+    recurrent: bool = False
     share: float = 0.0
     largest_input: float = 0.0
     saturated: Trend = field(default_factory=Trend)
@@ -102,8 +103,10 @@ class Saturation(Check):
         if op.name == "sigmoid":
             y = 2 * y - 1
         pinned = y.abs() > 0.99
-        if op.name.startswith("lstm"):  # a closed output gate gives 0, and a single write to the cell tanh(1)
+        # In an LSTM a closed output gate gives 0, and a single write to the cell tanh(1). All small is no sign of it.
+        if op.name.startswith("lstm") and y.abs().max() > 0.7:
             pinned |= (y.abs() < 1e-3) | ((y.abs() - math.tanh(1)).abs() < 2e-3)
+        units.recurrent |= op.name in RECURRENT or bool(op.origin.looped)
         units.share = pinned.float().mean().item()
         if units.saturated.count == 0 and op.name in RECURRENT:
             units.largest_input = Recurrence.of(op).x.detach().abs().max().item()
@@ -142,7 +145,7 @@ class Saturation(Check):
             )
             if share.early[0] > 0.6:
                 scale = f" Its input reaches {units.largest_input:.3g}." if units.largest_input > 10 else ""
-                sure, line = units.op != "sigmoid" or self.norm.end < 1e-6, units.line
+                sure, line = (units.recurrent and units.op != "sigmoid") or self.norm.end < 1e-6, units.line
                 message = f"The units are saturated from the first iteration on.{scale} {figures}"
                 fix = "Standardise the inputs, and check the scale of the initial weights."
             else:
@@ -151,6 +154,7 @@ class Saturation(Check):
                 fix = (
                     "Lower the learning rate, and check that the targets lie within the range that the units can reach."
                 )
+            sure = sure and (share.end > 0.95 or self.loss.end > 0.8 * self.loss.start)
             explains = ("gradient-fades-over-lags",)
             self.report("gradient-fades-over-updates", "warning" if sure else "note", line, message, fix, explains)
             return

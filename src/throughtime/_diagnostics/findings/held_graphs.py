@@ -20,23 +20,25 @@ _OLD_PASSES = 8
 
 @dataclass
 class _Pile:
-    """The graph nodes made at one site that are alive."""
+    """The graph nodes made at one site that are alive, and that no backward pass has been through."""
 
     first: int
     alive: set[weakref.ref[Origin]] = field(default_factory=set)
     peak: int = 0
     peak_iteration: int = 0
     rises: int = 0  # the number of iterations in which the peak rose
-    holder: str | None = None
+    holder: tuple[str, Line] | None = None
     evaluating: bool = False
+    witness: Origin | None = None
 
 
 class EvaluationHoldsGraph(Check):
-    """Forward passes pile up, and backward() never reaches the code that makes them."""
+    """Forward passes pile up that backward() never reaches."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.piles: dict[Site, _Pile] = {}
+        self.shared: dict[Site, _Pile] = {}  # piles in eval mode, from code that also trains
         self.repeats = 1  # how often one operation occurs in a training graph
         self.training: set[Line] = set()
         self.feeding: set[Line] = set()
@@ -44,7 +46,7 @@ class EvaluationHoldsGraph(Check):
 
     def on_op(self, op: Op) -> None:
         site, iteration = op.site, self.run.iteration
-        if site.reached or site.managed or not (op.graph and op.origin.direct) or op.origin.pure:
+        if site.managed or not (op.graph and op.origin.direct) or op.origin.pure:
             return
         pile = self.piles.get(site)
         if pile is None:
@@ -54,51 +56,57 @@ class EvaluationHoldsGraph(Check):
             pile.rises += pile.peak_iteration != iteration
             pile.peak, pile.peak_iteration = len(pile.alive), iteration
             if pile.peak == _MANY * self.repeats:
-                pile.evaluating = any(not module.training for module in self.run.modules())
-                if (iteration > 1 or pile.evaluating) and self.searches < 4:
+                pile.evaluating, pile.witness = any(not module.training for module in self.run.modules()), op.origin
+                if (pile.evaluating or (iteration > 1 and not site.reached)) and self.searches < 8:
                     self.searches += 1
-                    pile.holder = self._holder()
+                    pile.holder = self._holder(site)
+                if site.reached and pile.evaluating:
+                    self.shared.setdefault(site, pile)
 
-    def _holder(self) -> str | None:
-        """A name for the oldest tensor that keeps the pile alive."""
-        found = []
-        for name, value in names.visible(self.run.frames()[::-1]):
+    def _holder(self, site: Site) -> tuple[str, Line] | None:
+        """The likeliest name of what keeps the pile alive, and the line that adds to it."""
+        frames, found = self.run.frames(), []
+        handed = {name for frame in frames for name, _ in names.operands(frame, frame.f_lineno)}
+        for name, value in names.visible(frames[::-1]):
             origin = self.run.lineage.peek(value)
-            if origin and not origin.site.reached and not origin.pure:
-                found.append((origin.op not in ("add", "add_") or not origin.scalar, origin.tick, len(name), name))
-        return min(found)[-1] if found else None
+            if origin and not origin.spent and not origin.pure:
+                total = origin.op in ("add", "add_") and origin.scalar
+                found.append(((not total, origin.tick, name not in handed, len(name)), name, origin))
+        if not found:
+            return None
+        _, name, origin = min(found, key=lambda item: item[0])
+        return name, _insertion(name, origin.site, site) or origin.site.caller
 
     def on_backward_done(self, backward: Backward) -> None:
         counts = Counter(origin.site for origin in backward.fresh if origin.direct)
         self.repeats = max(self.repeats, *counts.values(), 1)
         for site in counts:
+            self.piles.pop(site, None)
             if not site.reached:
                 self.training.update(site.lines)
-                self.piles.pop(site, None)
         self.feeding.update(cut.source.caller for cut in backward.loss.marked(Cut))
 
     def on_end(self) -> None:
-        trained, done = self.run.iteration > 1, set[Line]()
+        trained = self.run.iteration > 1
         for site, pile in self.piles.items():
-            large = pile.peak >= _MANY * self.repeats
-            if site.reached or not (large or pile.rises > _MANY) or site.caller in self.feeding:
-                continue
-            if (self.run.crashed and not trained) or done & set(site.lines[:-1] or site.lines) - self.training:
-                continue
-            outside = [line for line in site.lines if not line.in_module and line not in self.training]
-            line = outside[-1] if outside else site.caller
-            done |= set(site.lines[-2:]) | {line}
-            if any(known.function == line.function and known.file == line.file for _, known in self.findings):
-                continue
-            through = f", through `{pile.holder}`" if pile.holder else ""
-            self.report(
-                "evaluation-holds-graph",
-                "warning" if trained or pile.evaluating else "note",
-                line,
-                f"This runs with gradients on, but no backward pass ever reaches it. The graphs of {pile.peak} of its "
-                f"calls, made from iteration {pile.first} on, were in memory at once{through}.",
-                "Run it under torch.no_grad().",
-            )
+            large = pile.peak >= _MANY * self.repeats or pile.rises > _MANY
+            if large and not site.reached and site.caller not in self.feeding and (trained or not self.run.crashed):
+                outside = [line for line in site.lines if not line.in_module and line not in self.training]
+                self._report(outside[-1] if outside else site.caller, pile, trained or pile.evaluating)
+        for pile in self.shared.values():
+            if pile.holder and pile.witness and not pile.witness.spent:
+                self._report(pile.holder[1], pile, True)
+
+    def _report(self, line: Line, pile: _Pile, sure: bool) -> None:
+        if any((known.file, known.function) == (line.file, line.function) for _, known in self.findings):
+            return
+        through = f", through `{pile.holder[0]}`" if pile.holder else ""
+        message = (
+            f"Forward passes that no backward pass reaches are run with gradients on. The graphs of {pile.peak} "
+            f"calls, made from iteration {pile.first} on, were in memory at once{through}."
+        )
+        fix = "Evaluate under torch.no_grad()."
+        self.report("evaluation-holds-graph", "warning" if sure else "note", line, message, fix, ("graph-held",))
 
 
 class GraphHeld(Check):
@@ -108,13 +116,23 @@ class GraphHeld(Check):
         super().__init__(run)
         self.alive: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.limit = _OLD_PASSES
+        self.peak = self.level = 0  # the most graphs alive, and for how many passes in a row it has been so
+        self.found: tuple[Line, str, str] | None = None
 
     def on_backward_done(self, backward: Backward) -> None:
-        if len(self.alive) >= self.limit:
+        count = len({record.updates for record in self.alive})
+        self.peak, self.level = max(self.peak, count), self.level + 1 if count == self.peak else 0
+        if count >= self.limit and not self.found:
             self.limit *= 2
-            if not self.findings:
-                self._search()
-        self.alive.add(backward.record)
+            self._search()
+        # A retained graph is there to be used again, and a few hundred are proof enough.
+        if not backward.record.retained and len(self.alive) < 256:
+            self.alive.add(backward.record)
+
+    def on_end(self) -> None:
+        if self.found:
+            bounded = self.level > 2 and len(self.alive) < 256
+            self.report("graph-held", "note" if bounded else "warning", *self.found)
 
     def _search(self) -> None:
         frames, lineage = self.run.frames(), self.run.lineage
@@ -122,7 +140,7 @@ class GraphHeld(Check):
         makers: dict[str, tuple[str, Origin]] = {}
         for name, value in names.visible(frames[::-1]):
             origin = lineage.peek(value)
-            if origin and not origin.site.managed and "._" not in name:
+            if origin and (origin.spent or not origin.site.reached):
                 container = name.partition("[")[0]
                 held.setdefault(container, set()).update(self._passes(value.grad_fn))
                 makers[container] = name, origin
@@ -131,18 +149,17 @@ class GraphHeld(Check):
             return
         name, origin = makers[container]
         line = origin.site.line
-        if not origin.site.reached:
+        if origin.spent is None and "[" not in name:
             fix = "Add loss.item(), or loss.detach(), instead of the tensor itself."
         else:
             fix = "Store tensor.detach(), or tensor.item(), instead of the tensor itself."
-            assert origin.spent is not None
-            line = _insertion(name, origin.site, origin.spent.site) or origin.site.caller
+            line = _insertion(name, origin.site, (origin.spent or origin).site) or origin.site.caller
         passes = sorted(record.iteration for record in held[container])
         message = (
             f"`{container}` holds tensors with history. By iteration {self.run.iteration} it kept the graphs of "
-            f"{len(passes)} earlier iterations ({passes[0]} to {passes[-1]}) in memory, and it adds one each time."
+            f"{len(passes)} earlier iterations ({passes[0]} to {passes[-1]}) in memory."
         )
-        self.report("graph-held", "warning", line, message, fix)
+        self.found = line, message, fix
 
     def _passes(self, node: Any) -> set[Pass]:
         """The finished backward passes whose graphs hang from a node."""
@@ -159,10 +176,10 @@ class GraphHeld(Check):
         return found
 
 
-def _insertion(name: str, made: Site, backward: Site) -> Line | None:
-    """The line that fills a container: the nearest to the backward pass, if there are several."""
+def _insertion(name: str, made: Site, used: Site) -> Line | None:
+    """The line that fills a container: the nearest to the code that uses its items, if there are several."""
     container = name.partition("[")[0].rpartition(".")[2]
-    for near in (*reversed(backward.lines), *reversed(made.lines)):
+    for near in (*reversed(used.lines), *reversed(made.lines)) if "[" in name else ():
         if lines := source.insertions(near.file, container):
             return min(lines, key=lambda line: abs(line.number - near.number))
     return None

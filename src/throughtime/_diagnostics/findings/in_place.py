@@ -14,16 +14,16 @@ from ..observe.graph import Backward
 from ..observe.ops import Op
 from ..observe.origins import Origin, WeakTable
 from ..observe.run import Check, Crash, Run, Update
-from ..observe.sites import Site
+from ..observe.sites import Line, Site
 
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 
 
 @dataclass(slots=True)
 class _Write:
-    """Successive writes to one storage from one site, which took it to the versions `first` to `last`."""
+    """Successive writes to one storage from one line, which took it to the versions `first` to `last`."""
 
-    site: Site
+    line: Line
     op: str
     first: int
     last: int
@@ -39,23 +39,25 @@ class InPlaceWrite(Check):
     def on_op(self, op: Op) -> None:
         if op.name != "set data":
             for tensor in op.written:
-                self._log(tensor, op.site, op.name)
+                # In a Sequential, the only line of the user's that belongs to a layer is the one that made it.
+                listed = op.kwargs.get("inplace") and "container.py" in op.site.through
+                self._log(tensor, self.run.made(self.run.modules()[0], op.site) if listed else op.site.line, op.name)
 
     def on_updated(self, update: Update, parameters: list[torch.Tensor]) -> None:
         for parameter in parameters:
-            self._log(parameter, update.site, "step")
+            self._log(parameter, update.site.line, "step")
 
-    def _log(self, tensor: torch.Tensor, site: Site, op: str) -> None:
+    def _log(self, tensor: torch.Tensor, line: Line, op: str) -> None:
         storage = _storage(tensor)
         if storage is None or tensor.is_inference():
             return
         log, version, tick = self.writes.get(storage), tensor._version, self.run.lineage.tick
         if log is None:
             self.writes.set(storage, log := deque(maxlen=16))
-        if log and log[-1].site is site and log[-1].last <= version:
+        if log and log[-1].line == line and log[-1].last <= version:
             log[-1].last, log[-1].tick = version, tick
         else:
-            log.append(_Write(site, op, version, version, tick))
+            log.append(_Write(line, op, version, version, tick))
 
     def on_op_error(self, op: Op, error: Exception) -> None:
         refused = "in-place operation" in str(error) or "modified inplace" in str(error)
@@ -94,13 +96,13 @@ class InPlaceWrite(Check):
             f"{self.run.iteration}. It was saved at version {expected} and is now at version {now}."
         )
         if write.op == "step":
-            fix = "Call every backward() that needs these weights before this step, or run the forward pass again after it."
+            fix = "Call every backward() that needs these weights before this step, or repeat the forward pass."
         else:
             fix = (
                 "Make a new tensor instead: `a = a + b` for `a += b`, torch.where or a list and torch.stack for "
                 "`a[i] = b`, and no inplace=True. Or clone it before writing."
             )
-        self.report("in-place-write", "error", write.site.line, message, fix)
+        self.report("in-place-write", "error", write.line, message, fix)
 
     def _name(self, saved: torch.Tensor | None) -> str | None:
         storage = None if saved is None else _storage(saved)

@@ -107,13 +107,14 @@ class FadesOverLags(Check):
             if len(norms) >= _LEAST_STEPS and norms[0] < _FADED * max(norms):
                 reach = sum(norm > _FADED * max(norms) for norm in norms)
                 message = (
-                    f"The gradient fades over lags. In iteration {layer.iteration} it was {norms[-1]:.3g} at the last of "
-                    f"{len(norms)} steps and {norms[0]:.3g} at the first; only {reach} steps get more than {_FADED:g} of "
-                    f"the largest. The loss went {self.loss}. If the answer lies in the early steps, it cannot be learned."
+                    f"The gradient fades over lags. In iteration {layer.iteration} it was {norms[-1]:.3g} at the last "
+                    f"of {len(norms)} steps and {norms[0]:.3g} at the first; only {reach} steps get more than "
+                    f"{_FADED:g} of the largest. The loss went {self.loss}. What lies in the early steps cannot be "
+                    "learned."
                 )
                 fix = (
-                    "Use gated units that start out remembering (an LSTM with a high forget bias), or give earlier steps "
-                    "losses of their own. tt.gradient_flow shows the decay for each layer."
+                    "Use gated units that start out remembering (an LSTM with a high forget bias), or give earlier "
+                    "steps losses of their own. tt.gradient_flow shows the decay for each layer."
                 )
                 self.report("gradient-fades-over-lags", "note", layer.line, message, fix)
                 return

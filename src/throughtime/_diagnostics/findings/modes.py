@@ -66,6 +66,10 @@ class FrozenBatchNorm(Check):
         frozen = [found for parameter in parameters if (found := run.frozen.get(parameter))]
         if frozen and any(parameter.requires_grad for parameter in around.parameters()) and op.origin.weights:
             return None  # only its scale and shift are fixed, in a block that learns
+        if op.graph and any(
+            (weight := run.weights.table.get(p)) and weight.trainers and p.requires_grad for p in parameters
+        ):
+            return None  # it is meant to learn, even if this loss does not use it
         switched = run.modes.get(layer)
         if switched and switched[1] > max((tick for _, tick in frozen), default=0):
             line, why = switched[0].line, "This train() call reaches it too."
@@ -74,7 +78,7 @@ class FrozenBatchNorm(Check):
         else:
             line, why = op.site.caller, "Neither no_grad nor leaving it out of the optimizer stops that."
         weights = [run.weights.of(parameter) for parameter in parameters]
-        return _Norm(run.name(layer) or type(layer).__name__, line, why, weights, mean.tolist())
+        return _Norm(run.full_name(layer), line, why, weights, mean.tolist())
 
     def on_end(self) -> None:
         moved = [
@@ -146,7 +150,7 @@ class DropoutOff(Check):
         for owner in owners:
             for parameter in owner.parameters():
                 weights |= run.weights.of(parameter).bit if parameter.requires_grad else 0
-        name = run.name(modules[0]) or type(modules[0]).__name__
+        name = run.full_name(modules[0])
         return _NoDropout(switched[0] if switched else op.site, name, rate, weights) if weights else None
 
     def on_backward_done(self, backward: Backward) -> None:

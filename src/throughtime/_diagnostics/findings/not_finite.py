@@ -80,6 +80,7 @@ class NotFinite(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.cause: _Bad | None = None  # of the gradients that are waiting for an update
+        self.in_loss = 0  # the weights behind a loss that is not finite
         self.first: _Bad | None = None
         self.latest: _Bad | None = None
         self.hooks: list[Any] = []
@@ -128,9 +129,9 @@ class NotFinite(Check):
     def on_backward(self, backward: Backward) -> None:
         if self.done:
             return
-        bad = backward.loss.marks.get(_Bad)
+        bad, self.in_loss = backward.loss.marks.get(_Bad), 0
         if isinstance(bad, _Bad) and not all(map(finite, backward.roots)):
-            self.cause, self.first = bad, self.first or bad
+            self.cause, self.first, self.in_loss = bad, self.first or bad, backward.weights
             return
         # A NaN that is masked out of the loss still comes back through the derivative of what made it.
         masked = [mark for origin in backward.fresh for mark in origin.marked(_Bad) if not mark.given]
@@ -162,6 +163,8 @@ class NotFinite(Check):
         if spoiled:
             effect = f"Update {self.run.updates + 1} spread it to {names.listed(weight.name for weight in spoiled)}."
             self._report(self.cause, "warning", effect)
+        elif self.in_loss & update.weights:
+            self._report(self.cause, "warning", f"It reached the loss, which update {self.run.updates + 1} followed.")
 
     def on_crash(self, crash: Crash) -> None:
         cause = self.cause or self.latest
@@ -179,8 +182,8 @@ class NotFinite(Check):
         detail = f"`{cause.op}` puts a value here that is not finite" if cause.given else cause.detail
         message = f"The first NaN or infinity arises here, in iteration {cause.iteration}. {detail}. {effect}"
         fix = (
-            "Keep the argument in range before the operation (clamp it, add a small epsilon, or use a stable form such "
-            "as log_softmax), and replace missing data first. Masking the result afterwards does not help: 0 × NaN is NaN."
+            "Keep the argument in range (clamp it, add a small epsilon, or use a stable form such as log_softmax), and "
+            "replace missing data first. Masking the result afterwards does not help: 0 times NaN is NaN."
         )
         self.report("not-finite", severity, cause.site.line, message, fix, ("gradient-fades-over-lags",))
 

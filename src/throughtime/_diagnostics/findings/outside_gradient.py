@@ -1,34 +1,55 @@
-"""A gradient computed outside autograd, and passed to backward(), that keeps growing or feeds only the last step."""
+"""A gradient computed outside autograd that keeps growing, or that feeds only the last step."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
+
+from ..._objectives.inject import _Attach
 from ..observe import names
 from ..observe.graph import Backward
 from ..observe.ops import Op
-from ..observe.origins import Cut, Mark
+from ..observe.origins import Cut, Mark, Origin
 from ..observe.run import Check, Run
 from ..observe.sites import Site
 from ..observe.trend import Trend
 
+_CONSEQUENCES = ("gradient-fades-over-updates", "gradient-fades-over-lags", "gradient-explodes")
+_REDUCING = ("SumBackward", "MeanBackward", "NegBackward", "DivBackward")
+_LIKELIHOODS = frozenset({"log", "log_softmax", "logsumexp", "cross_entropy", "binary_cross_entropy_with_logits"})
+
 
 @dataclass(frozen=True, eq=False)
 class _Summed(Mark):
-    """A detached sequence of outputs, made at `source`, was summed along one axis to this shape."""
+    """A detached sequence of `steps` outputs, made at `source`, was summed along one axis to this shape."""
 
     shape: tuple[int, ...]
+    steps: int
     source: Site
 
 
 @dataclass
 class _Injection:
-    gradient: str
-    output: str
+    """The gradients given at one site. `implied` says that they are a factor in the loss, and may be mere weights."""
+
+    name: str
+    implied: bool
     norm: Trend = field(default_factory=Trend)
     rises: int = 0
     last_step_only: int = 0
     final_row_only: int = 0
+
+    @property
+    def grows(self) -> bool:
+        norm, steps = self.norm, self.norm.count - 1
+        if norm.count < 6 or norm.late[-1] <= 4 * norm.early[0] or norm.end <= 1.3 * norm.start:
+            return False
+        if self.implied:
+            return steps >= 12 and self.rises >= 0.9 * steps
+        return self.rises >= 0.75 * steps or (steps >= 20 and norm.end > 10 * norm.start)
 
 
 class OutsideGradient(Check):
@@ -39,59 +60,95 @@ class OutsideGradient(Check):
         self.injections: dict[Site, _Injection] = {}
 
     def on_op(self, op: Op) -> None:
-        if not op.graph and op.inputs[0].dim() == op.outputs[0].dim() + 1:
+        if not op.graph and op.inputs[0].dim() == op.outputs[0].dim() + 1 and op.outputs[0].numel():
             for cut in op.origin.marked(Cut):
                 if cut.shape == tuple(op.inputs[0].shape):
-                    op.origin.mark(_Summed(op.site, tuple(op.outputs[0].shape), cut.source))
+                    steps = op.inputs[0].numel() // op.outputs[0].numel()
+                    op.origin.mark(_Summed(op.site, tuple(op.outputs[0].shape), steps, cut.source))
+
+    def _given(self, backward: Backward) -> Iterator[tuple[Site, torch.Tensor, Origin, bool]]:
+        """Each outside gradient with its site, the origin of the output that gets it, and whether it is implied."""
+        key = self.run.lineage.key
+        if len(backward.gradients) == len(backward.roots):
+            root, gradient = backward.roots[-1], backward.gradients[-1]
+            yield backward.site, gradient, self.run.lineage.peek(root) or backward.loss, False
+            return
+        for node, origin in backward.nodes:
+            if getattr(node, "_forward_cls", None) is _Attach and not origin.spent and origin.weights:
+                yield origin.site, node.saved_tensors[1], origin, False
+        node = backward.roots[0].grad_fn
+        while node is not None and node.name().startswith(_REDUCING):
+            node = node.next_functions[0][0]
+        origin = node.metadata.get(key) if node is not None and node.name() == "MulBackward0" else None
+        if origin and not origin.spent and not origin.site.managed and not any(map(_is_likelihood, backward.fresh)):
+            factor, output = _constant_factor(node)
+            if factor is not None and factor.numel() > 1:
+                yield origin.site, factor, output.metadata.get(key) or origin, True
 
     def on_backward(self, backward: Backward) -> None:
-        if (
-            not backward.accumulates
-            or len(backward.gradients) != 1
-            or len(backward.roots) != 1
-            or backward.site.managed
-        ):
+        if not backward.accumulates or backward.site.managed:
             return
-        root, gradient, run = backward.roots[0], backward.gradients[0], self.run
-        seen = self.injections.get(backward.site)
-        if seen is None:
-            what = names.quoted(run.name(gradient), "the gradient"), names.quoted(run.name(root), "the output")
-            seen = self.injections[backward.site] = _Injection(*what)
-        norm = gradient.detach().float().norm().item()
-        seen.rises += bool(seen.norm.count and norm > seen.norm.late[-1])
-        seen.norm.add(norm)
-        origin = run.lineage.of(gradient, backward.site)
-        if origin and backward.loss.looped:
-            shape, sites = tuple(root.shape), {made.site for made in backward.fresh}
-            steps = any(cut.pooled and cut.shape == shape and cut.source in sites for cut in origin.marked(Cut))
-            summed = any(mark.shape == shape and mark.source in sites for mark in origin.marked(_Summed))
-            seen.last_step_only += steps or (summed and backward.loss.op in ("__getitem__", "select"))
-        if backward.loss.looped and gradient.dim() == 3 and len(gradient) > 2:
-            seen.final_row_only += bool(gradient[-1].any() and not gradient[:-1].any())
+        for site, gradient, output, implied in self._given(backward):
+            seen = self.injections.get(site)
+            if seen is None:
+                name = names.quoted(self.run.name(gradient), "given here")
+                seen = self.injections[site] = _Injection(name, implied)
+            norm = gradient.detach().float().norm().item()
+            seen.rises += bool(seen.norm.count and norm > seen.norm.late[-1])
+            seen.norm.add(norm)
+            if output.looped:
+                seen.last_step_only += self._gathered(gradient, output, backward)
+                if gradient.dim() == 3 and len(gradient) > 2 and not implied:
+                    seen.final_row_only += bool(gradient[-1].any() and not gradient[:-1].any())
+
+    def _gathered(self, gradient: torch.Tensor, output: Origin, backward: Backward) -> bool:
+        """Whether a gradient that has the shape of one step was computed from the outputs of all."""
+        origin = self.run.lineage.table.get(gradient)
+        if origin is None:
+            return False
+        shape, sites = tuple(gradient.shape), {made.site for made in backward.fresh}
+        if any(cut.pooled and cut.shape == shape and cut.source in sites for cut in origin.marked(Cut)):
+            return True
+        repeats = sum(made.site is output.site for made in backward.fresh)
+        return any(
+            mark.shape == shape
+            and mark.steps > 1
+            and (mark.steps == repeats or (mark.source in sites and output.op in ("__getitem__", "select")))
+            for mark in origin.marked(_Summed)
+        )
 
     def on_end(self) -> None:
         for site, seen in self.injections.items():
             count, faults, fixes = seen.norm.count, [], []
-            if count >= 6 and seen.norm.late[-1] > 4 * seen.norm.early[0] and seen.norm.end > 1.3 * seen.norm.start:
-                if seen.rises >= 0.75 * (count - 1) or (count >= 20 and seen.norm.end > 5 * seen.norm.start):
-                    faults.append(f"keeps growing: its norm went {seen.norm} in {count} backward passes")
-                    fixes.append(
-                        "Compute it from the current sequence alone: empty whatever collects it after each update."
-                    )
+            if seen.grows:
+                faults.append(f"keeps growing: its norm went {seen.norm} in {count} backward passes")
+                fixes.append("Compute it from the current sequence alone: empty whatever collects it at each update.")
             if seen.last_step_only > count / 2:
-                faults.append(f"is gathered from all the steps, but given only to {seen.output}, the output of one")
-                fixes.append(
-                    "Give each step's output its own gradient: stack the outputs, and use tt.inject or backward()."
-                )
+                faults.append("is gathered from all the steps, but given to the output of only one")
+                fixes.append("Give each step's output its own gradient: stack the outputs, and use tt.inject.")
             if faults:
                 message = (
-                    f"The outside gradient, {seen.gradient}, {', and '.join(faults)}. That drives the units into "
-                    "saturation, so the weights' gradient fades over updates; it is not a matter of long lags."
+                    f"The outside gradient {seen.name} {', and '.join(faults)}. That can drive the units into "
+                    "saturation, where the weights' gradient fades over updates; it is not a matter of long lags."
                 )
-                explains = ("gradient-fades-over-updates", "gradient-fades-over-lags", "gradient-explodes")
-                self.report("outside-gradient", "warning", site.line, message, " ".join(fixes), explains)
+                self.report("outside-gradient", "warning", site.line, message, " ".join(fixes), _CONSEQUENCES)
             elif seen.final_row_only == count:
-                message = f"The outside gradient, {seen.gradient}, is zero for every step but the last, in all {count} passes."
-                self.report(
-                    "outside-gradient", "note", site.line, message, "If every output matters, fill in every step."
-                )
+                message = f"In all {count} passes the outside gradient {seen.name} is zero for every step but the last."
+                self.report("outside-gradient", "note", site.line, message, "If every output matters, fill them all.")
+
+
+def _is_likelihood(origin: Origin) -> bool:
+    """What multiplies a log-probability is a return, and that is meant to grow."""
+    return origin.op in _LIKELIHOODS or "normal.py" in origin.site.through
+
+
+def _constant_factor(node: Any) -> tuple[torch.Tensor | None, Any]:
+    """Of a product's two factors, the one that has no graph, and the node of the other."""
+    (left, _), (right, _) = node.next_functions
+    name = "other" if right is None else "self"
+    if (left is None) == (right is None) or getattr(node, f"_raw_saved_{name}").unpack_hook:
+        return None, None
+    try:
+        return getattr(node, f"_saved_{name}"), left or right
+    except RuntimeError:  # written to since: the backward pass will say so
+        return None, None

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 from ..observe import names, source
 from ..observe.graph import Backward
-from ..observe.ops import DETACHING, Op
+from ..observe.ops import DETACHING, FACTORIES, Op
 from ..observe.origins import Origin
 from ..observe.run import Check, Run
 from ..observe.sites import Line, Site
 from ..report import Severity
 
-_CONSEQUENCES = ("in-place-write", "no-optimizer", "graph-held", "evaluation-holds-graph", "gradient-cut")
+_CONSEQUENCES = ("in-place-write", "graph-held")
 _RETAIN = " Remove retain_graph=True, which only hides this."
+_FILLING = frozenset({"__setitem__", "copy_", "index_copy_", "index_put_", "scatter_"})
 _PATIENCE = 3
 
 
@@ -40,6 +41,7 @@ class StaleGraph(Check):
         self.detaches: deque[_Detach] = deque(maxlen=256)
         self.fed_by: dict[Site, Site] = {}  # the detach that last fed an operation
         self.reuses: dict[tuple[Site, Site], tuple[Line, str | None]] = {}
+        self.buffers: dict[Site, Line] = {}  # where a container that an operation fills or reads was made
         self.sizes: dict[Site, list[int]] = {}
 
     def on_op(self, op: Op) -> None:
@@ -55,6 +57,26 @@ class StaleGraph(Check):
                     self.fed_by[op.site] = known.site
                 if known.spent and tensor.requires_grad and (op.site, known.site) not in self.reuses:
                     self.reuses[op.site, known.site] = self._handover(op.site, known.spent.site, tensor)
+                    self._note_list(op.site, known, self.reuses[op.site, known.site][1])
+            if op.name in _FILLING and op.site not in self.buffers:
+                self._note_buffer(op)
+
+    def _note_buffer(self, op: Op) -> None:
+        """A buffer that the filling function made itself can be made afresh there; any other needs detaching."""
+        known = op.sources[0]
+        made = known.site.line if known and not known.weights and known.op in FACTORIES else op.site.line
+        local = (made.file, made.function) == (op.site.line.file, op.site.line.function)
+        self.buffers[op.site] = made if local else op.site.line
+
+    def _note_list(self, site: Site, old: Origin, name: str | None) -> None:
+        """A list that begins with an old tensor and ends with a new one from the same line was never emptied."""
+        if name is None or not name.endswith("[0]"):
+            return
+        frames = self.run.frames()
+        items = next((value for found, value in names.visible(frames[::-1]) if found == name[:-3]), None)
+        last = self.run.lineage.peek(items[-1]) if type(items) is list else None
+        if last and last.site is old.site and not last.spent:
+            self.buffers[site] = source.binding(name[:-3].rpartition(".")[2], frames) or site.line
 
     def _handover(self, site: Site, backward: Site, tensor: object) -> tuple[Line, str | None]:
         """The outermost line of the loop that hands the old tensor on, and the name that it uses."""
@@ -75,6 +97,8 @@ class StaleGraph(Check):
             self._report(backward, min(crossings, key=lambda edge: (edge[1].pure, -edge[1].tick)), "error", "")
 
     def on_backward_done(self, backward: Backward) -> None:
+        while self.detaches and self.detaches[0].result.iteration < self.run.iteration - 8:
+            self.detaches.popleft()
         crossings = [
             (user, old)
             for user, old in backward.crossings
@@ -115,9 +139,10 @@ class StaleGraph(Check):
             cause = self._carried(user, old, line, what)
         else:
             cause = self._not_carried(backward, user, old, what)
+        explains = _CONSEQUENCES + (("no-optimizer", "frozen-batchnorm") if cause.code == "computed-once" else ())
         retained = _RETAIN if old.spent.retained else ""
         message = f"{cause.message} {evidence}{extra}"
-        self.report(cause.code, severity, cause.line, message, cause.fix + retained, _CONSEQUENCES)
+        self.report(cause.code, severity, cause.line, message, cause.fix + retained, explains)
 
     def _find_name(self, old: Origin) -> str | None:
         found = names.visible(self.run.frames()[::-1])
@@ -129,10 +154,14 @@ class StaleGraph(Check):
             if detach.made == old.tick and not detach.result.user and (dropped := _dropped_at(detach.result.site)):
                 message = "The result of detach() is thrown away; it does not change the tensor that it is called on."
                 return _Cause("detach-dropped", dropped, message, f"Assign the detached tensor back to {what}.")
-        if user.op in ("__setitem__", "copy_", "index_copy_", "index_put_", "scatter_"):
-            fix = "Make a new buffer in each iteration (or a list and torch.stack), or detach it before it is refilled."
-            message = "A buffer is refilled in each iteration, and every write adds to the graph that it already has."
-            return _Cause("buffer-reused", user.site.line, message, fix)
+        if buffer := self.buffers.get(user.site):
+            if user.op in _FILLING:
+                message = "A buffer is refilled in each iteration, and every write adds to the graph that it has."
+                fix = f"Make {what} anew in each iteration, or detach it before it is refilled."
+            else:
+                message = "A list is never emptied, so each loss is built on the results of earlier iterations too."
+                fix = "Start a new list in each iteration."
+            return _Cause("buffer-reused", buffer, message, fix)
         siblings = [
             d for d in self.detaches if d.iteration == old.iteration and d.result.consumer and d.result.site.direct
         ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,10 +12,12 @@ from ..observe.ops import DETACHING, FACTORIES, RECURRENT, Op, Recurrence
 from ..observe.origins import Cut, Origin
 from ..observe.run import Check, Run
 from ..observe.sites import Line, Site
+from ..report import Severity
 from .cut_path import describe
 
 _STEPS = 3
 _PRODUCTS = frozenset({"linear", "matmul", "mm", "addmm", "conv2d"})
+_JOINS = frozenset({"cat", "concat", "concatenate", "hstack"})
 _CONSEQUENCES = ("gradient-fades-over-lags", "evaluation-holds-graph")
 
 
@@ -35,6 +37,13 @@ class _Slot:
     longest_blanks: int = 0
     blank_line: Line | None = None
     name: str | None = None
+
+
+@dataclass(frozen=True)
+class _Blank:
+    origin: Origin
+    shape: tuple[int, ...]
+    joined: Origin | None = None
 
 
 class StateFlow(Check):
@@ -81,6 +90,8 @@ class StateFlow(Check):
             if layer in self.carried or not site.reached:
                 continue
             weight = self.run.weights.listed(layer[0])
+            if slot.cut and slot.cut.site.relayed:
+                continue
             if slot.cut and slot.longest_cuts >= _STEPS - 1:
                 _report_cut(self, slot.cut, slot.longest_cuts, weight)
             elif slot.cut and slot.cuts_ever >= _STEPS:
@@ -103,41 +114,70 @@ class StateFlow(Check):
 class HandwrittenStateCut(Check):
     """Finds the same cut in any recurrence: a chain of cuts at one line, with single steps between them."""
 
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.chains: dict[Site, tuple[Cut, int, bool]] = {}
+
     def on_backward_done(self, backward: Backward) -> None:
-        for cut in backward.loss.marked(Cut):
+        loss = backward.loss
+        for cut in loss.marked(Cut):
             by_hand = cut.site.direct and cut.how in DETACHING | {"set data", "tensor", "Variable", "nn.Parameter"}
             if by_hand and cut.chain >= _STEPS - 1 and cut.passes == self.run.iteration - 1:
-                trained = cut.weights & backward.loss.weights
-                if trained and not trained & backward.loss.looped and cut.shape:
-                    _report_cut(self, cut, cut.chain + 1, self.run.weights.listed(trained))
+                trained = cut.weights & loss.weights
+                if trained and not trained & loss.looped and cut.shape:
+                    # With no layer between it and the loss, the value may be a prediction that is fed back.
+                    self.chains[cut.site] = cut, trained, bool(loss.weights & ~cut.weights)
+
+    def on_end(self) -> None:
+        for site, (cut, trained, hidden) in self.chains.items():
+            if not site.relayed:
+                _report_cut(self, cut, cut.chain + 1, self.run.weights.listed(trained), "warning" if hidden else "note")
 
 
 class HandwrittenStateNotPassed(Check):
-    """Finds a weight that is only ever multiplied by the zeros that a state starts from."""
+    """Finds a weight that only ever meets the zeros that a state starts from, alone or joined to the input."""
 
-    ops = _PRODUCTS
+    ops = _PRODUCTS | _JOINS
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.blank: dict[int, tuple[Site, Line, str | None]] = {}
         self.counts: dict[int, int] = {}
+        self.joined: _Blank | None = None  # the latest concatenation of zeros with features
         self.used = 0
         self.last = 0  # the tick of the previous such product
 
     def on_op(self, op: Op) -> None:
         weights = op.origin.direct
-        if not op.graph or not weights & ~self.used:
-            return
-        starts = [(t, known) for t, known in zip(op.inputs, op.sources, strict=True) if known and "zeros" in known.op]
-        if op.site.managed or not starts or starts[0][0].requires_grad or torch.count_nonzero(starts[0][0]):
-            self.used |= weights
-            return
-        tensor, known = starts[0]
-        self.counts[weights] = count = self.counts.get(weights, 0) + 1
-        if count == _STEPS:
-            line = _restart_line(op.site, known if known.consumer is op.site and known.tick > self.last else None)
-            self.blank[weights] = op.site, line, self.run.name(tensor)
-        self.last = op.origin.tick
+        if op.name in _JOINS:
+            blank = self._zeros(op)
+            if blank and blank.shape[0] == op.outputs[0].shape[0] and blank.shape[1] != op.outputs[0].shape[1]:
+                self.joined = replace(blank, joined=op.origin)
+        elif op.graph and weights & ~self.used:
+            blank = self._zeros(op)
+            if blank is None and self.joined and self.joined.joined in op.sources:
+                gates, rest = divmod(op.outputs[0].shape[1], self.joined.shape[1])
+                blank = self.joined if gates <= 4 and not rest else None
+            if blank is None:
+                self.used |= weights
+                return
+            self.counts[weights] = count = self.counts.get(weights, 0) + 1
+            if count == _STEPS and weights not in self.blank:
+                line = _restart_line(op.site, blank.origin if blank.origin.tick > self.last else None)
+                self.blank[weights] = op.site, line, self._name(blank.origin)
+            self.last = op.origin.tick
+
+    def _zeros(self, op: Op) -> _Blank | None:
+        for tensor, known in zip(op.inputs, op.sources, strict=True):
+            if known and "zeros" in known.op and tensor.dim() > 1 and tensor.shape[1] > 1:
+                if op.site.managed or tensor.requires_grad or torch.count_nonzero(tensor):
+                    return None
+                return _Blank(known, tuple(tensor.shape))
+        return None
+
+    def _name(self, origin: Origin) -> str | None:
+        found = names.visible(self.run.frames()[::-1])
+        return next((name for name, value in found if self.run.lineage.table.get(value) is origin), None)
 
     def on_backward_done(self, backward: Backward) -> None:
         self.counts.clear()
@@ -153,13 +193,13 @@ class HandwrittenStateNotPassed(Check):
                 self.report("state-not-passed", "warning", line, message, fix, _CONSEQUENCES)
 
 
-def _report_cut(check: Check, cut: Cut, steps: int, weights: str) -> None:
+def _report_cut(check: Check, cut: Cut, steps: int, weights: str, severity: Severity = "warning") -> None:
     message = (
         f"{describe(cut)[0]} at every time step ({steps} times in a row before one backward pass). The state's value "
         f"is carried, but no gradient travels back in time, so {weights} cannot learn to remember."
     )
     fix = "Pass the state on as it is, and detach it only once per update, between two windows."
-    check.report("state-cut-every-step", "warning", cut.line, message, fix, _CONSEQUENCES)
+    check.report("state-cut-every-step", severity, cut.line, message, fix, _CONSEQUENCES)
 
 
 def _restart_line(site: Site, remade: Origin | None) -> Line:

@@ -18,6 +18,7 @@ class _Swapped(Mark):
     line: Line
     evidence: str
     fix: str
+    by_loader: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,8 @@ class AxesSwapped(Check):
         super().__init__(run)
         self.layers: dict[Site, tuple[int, tuple[int, ...], Line]] = {}
         self.reshapes: dict[Site, tuple[int, ...]] = {}
+        self.streams: set[Site] = set()  # layers that carry their state on: a loader may be cutting time into windows
+        self.found: dict[Site, _Swapped] = {}
 
     def on_op(self, op: Op) -> None:
         if op.site.managed or not op.outputs or op.outputs[0].is_nested:
@@ -48,8 +51,9 @@ class AxesSwapped(Check):
                 op.origin.mark(_Batched(op.site, shape))
         elif op.name == "__getitem__":
             self._index(op)
-        elif len(shape) == 3 and (before := tuple(op.inputs[0].shape))[:2] == shape[1::-1] and shape[0] != shape[1]:
-            if min(shape[:2]) > 1:
+        elif len(shape) == 3 and shape[0] != shape[1] and min(shape[:2]) > 1:
+            before = tuple(op.inputs[0].shape)
+            if before[:2] == shape[1::-1]:
                 self.reshapes[op.site] = before
 
     def _layer(self, op: Op, shape: tuple[int, ...]) -> None:
@@ -69,14 +73,15 @@ class AxesSwapped(Check):
             )
             op.origin.mark(_Swapped(op.site, known.site.line, evidence, "Swap the axes with transpose(0, 1)."))
         state = op.source(call.state[0])
-        carried = state is not None and any(state.marked(Cut))  # then the loader may be cutting a stream into windows
-        for batched in known.marked(_Batched) if known and not carried else ():
+        if state and (state.spent or any(state.marked(Cut))):
+            self.streams.add(op.site)
+        for batched in known.marked(_Batched) if known else ():
             if batched.shape[:2] == (steps, batch) and steps != batch and min(steps, batch) > 1:
                 evidence = (
                     f"The DataLoader gives batches of {steps} samples with {batch} steps each, but the layer at "
                     f"{op.site.line} runs along the {steps} samples as if they were time."
                 )
-                op.origin.mark(_Swapped(op.site, line, evidence, SWAP_FIX.format(not call.time)))
+                op.origin.mark(_Swapped(op.site, line, evidence, SWAP_FIX.format(not call.time), by_loader=True))
 
     def _index(self, op: Op) -> None:
         known = op.sources[0]
@@ -95,5 +100,10 @@ class AxesSwapped(Check):
 
     def on_backward(self, backward: Backward) -> None:
         for mark in backward.loss.marked(_Swapped):
-            consequences = ("loss-broadcasts", "gradient-fades-over-lags")
-            self.report("axes-swapped", "warning", mark.line, mark.evidence, mark.fix, consequences)
+            self.found.setdefault(mark.site, mark)
+
+    def on_end(self) -> None:
+        for site, mark in self.found.items():
+            if not (mark.by_loader and site in self.streams):
+                consequences = ("loss-broadcasts", "gradient-fades-over-lags")
+                self.report("axes-swapped", "warning", mark.line, mark.evidence, mark.fix, consequences)

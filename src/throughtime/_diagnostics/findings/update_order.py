@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-from ..observe import source
 from ..observe.graph import Backward
 from ..observe.run import Action, Check, Run, Update
 from ..observe.sites import Site
 from ..observe.weights import Weight
 
-_HEALTH = ("gradient-explodes", "gradient-fades-over-updates", "gradient-fades-over-lags", "not-finite")
+_HEALTH = ("gradient-explodes", "gradient-fades-over-updates", "gradient-fades-over-lags")
 
 
 def _holds_gradient(weight: Weight) -> bool:
@@ -30,6 +29,7 @@ class NeverZeroed(Check):
         self.added: dict[int, Site] = {}
         self.cleared: dict[int, Site] = {}
         self.repeats: Counter[Site] = Counter()
+        self.found: list[tuple[int, Site, str]] = []
 
     def on_gradient(self, weight: Weight, action: Action, site: Site) -> None:
         if action in ("clear", "write") and (action == "clear" or weight.bit not in self.added):
@@ -55,20 +55,34 @@ class NeverZeroed(Check):
                 f"The gradients of {weights.listed(dirty)} are not zeroed between updates. Update "
                 f"{self.run.updates + 1} at {update.site.line} uses the sum of the new gradient and the earlier ones."
             )
-            line, fix = self.added[first].line, "Call optimizer.zero_grad() once per update, before backward()."
-            if (rare := self.cleared.get(first)) and source.in_loop(rare.line):
-                line, fix = rare.line, "Move this into the loop that steps, so that it runs once per update."
-            self.report("never-zeroed", "warning", line, message, fix, _HEALTH)
+            self.found.append((first, self.added[first], message))
         self.added = {bit: site for bit, site in self.added.items() if not bit & update.weights}
         self.used |= sum(w.bit for w in weights.among(update.weights) if w.lasting or update.trainer is None)
 
+    def on_end(self) -> None:
+        for bit, backward, message in self.found:
+            line, fix = backward.line, "Call optimizer.zero_grad() once per update, before backward()."
+            rare = self.cleared.get(bit)
+            if (
+                rare
+                and rare.line not in backward.lines
+                and rare.line.function in {line.function for line in backward.lines}
+            ):
+                line, fix = rare.line, "Move this into the loop that steps, so that it runs once per update."
+            self.report("never-zeroed", "warning", line, message, fix, _HEALTH)
+
 
 @dataclass
-class _Pending:
-    """The gradients from one site that no step has used yet."""
+class _Passes:
+    """The backward passes at one site."""
 
-    weights: int
-    read: bool = False
+    weights: int = 0
+    pending: int = 0  # weights whose gradient from here no step has used yet, and nothing has looked at
+    count: int = 0
+    lost: int = 0
+    wiper: Site | None = None
+    lost_at: int = -1  # the number of updates at the latest loss
+    gaps: int = 0  # between how many pairs of updates a pass was lost
 
 
 class GradientDiscarded(Check):
@@ -76,13 +90,11 @@ class GradientDiscarded(Check):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.pending: dict[Site, _Pending] = {}
-        self.passes: Counter[Site] = Counter()
-        self.lost: Counter[tuple[Site, Site]] = Counter()
-        self.names: dict[Site, int] = {}
+        self.passes: dict[Site, _Passes] = {}
         self.wiped: dict[int, Site] = {}  # weights whose fresh gradient was zeroed, since their last step
         self.fresh = 0
         self.empty_steps: Counter[tuple[Site, Site]] = Counter()
+        self.early: set[Site] = set()  # steps that came before the first backward pass
 
     def on_backward_done(self, backward: Backward) -> None:
         if not backward.accumulates:
@@ -90,57 +102,62 @@ class GradientDiscarded(Check):
         weights = list(self.run.weights.among(backward.weights))
         held = sum(weight.bit for weight in weights if weight.trainers)
         self.fresh |= held
-        self.passes[backward.site] += 1
+        passes = self.passes.setdefault(backward.site, _Passes())
+        passes.count += 1
         # A pass that also gives an input its gradient may be there for that alone.
         if held and len(backward.leaves) <= sum(weight.lasting for weight in weights):
-            self.pending[backward.site] = _Pending(held)
-            self.names[backward.site] = held
+            passes.weights = passes.pending = held
 
     def on_gradient(self, weight: Weight, action: Action, site: Site) -> None:
         if action == "clear" and self.fresh & weight.bit:
             self.fresh &= ~weight.bit
             self.wiped[weight.bit] = site
-        for origin, pending in list(self.pending.items()):
-            if pending.weights & weight.bit:
-                pending.read |= action == "read"
-                if action == "clear":
-                    pending.weights &= ~weight.bit
-                    if not pending.weights:
-                        del self.pending[origin]
-                        self.lost[origin, site] += not pending.read
+        for passes in self.passes.values():
+            if not passes.pending & weight.bit or action == "clip":
+                continue
+            # Whoever looks at a gradient, as a GradScaler does, may have a reason to drop it.
+            passes.pending = passes.pending & ~weight.bit if action == "clear" else 0
+            if action == "clear" and not passes.pending:
+                passes.gaps += passes.lost_at != self.run.updates
+                passes.lost, passes.wiper, passes.lost_at = passes.lost + 1, site, self.run.updates
 
     def on_update(self, update: Update) -> None:
-        self.pending = {site: left for site, left in self.pending.items() if not left.weights & update.weights}
+        for passes in self.passes.values():
+            passes.pending = 0 if passes.pending & update.weights else passes.pending
+        if self.run.iteration == 1:
+            self.early.add(update.site)
         wiped = [site for bit, site in self.wiped.items() if bit & update.weights]
         self.wiped = {bit: site for bit, site in self.wiped.items() if not bit & update.weights}
         weights = self.run.weights
         if wiped and not self.fresh & update.weights and not any(map(_holds_gradient, weights.among(update.weights))):
             self.empty_steps[update.site, wiped[0]] += 1
-            count = self.empty_steps[update.site, wiped[0]]
-            if update.trainer and count > update.trainer.steps / 2:
+            if update.trainer and self.empty_steps[update.site, wiped[0]] > update.trainer.steps / 2:
+                line = update.site.line if update.site in self.early else wiped[0].line
                 message = (
-                    f"This zeroes the gradients after backward() and before the step at {update.site.line}, which "
-                    f"finds none. {weights.listed(update.weights)} learn nothing."
+                    f"The gradients are zeroed at {wiped[0].line}, after backward() and before the step at "
+                    f"{update.site.line}, which finds none. {weights.listed(update.weights)} learn nothing."
                 )
                 fix = "Use the order zero_grad(), backward(), step()."
-                self.report("gradient-discarded", "warning", wiped[0].line, message, fix, _HEALTH)
+                self.report("gradient-discarded", "warning", line, message, fix, _HEALTH)
         self.fresh &= ~update.weights
 
     def on_end(self) -> None:
-        for (origin, site), count in self.lost.items():
-            if count < 2 or count < 0.4 * self.passes[origin]:
+        for site, passes in self.passes.items() if not self.findings else ():
+            if passes.wiper is None or passes.lost < max(2, 0.4 * passes.count):
                 continue
             weights = self.run.weights
             message = (
-                f"This zeroes gradients that no step has used: {count} of the {self.passes[origin]} backward passes "
-                f"at {origin.line} were lost to {weights.listed(self.names[origin])}."
+                f"Gradients that no step has used are zeroed at {passes.wiper.line}: {passes.lost} of the "
+                f"{passes.count} backward passes at {site.line} were lost to {weights.listed(passes.weights)}."
             )
-            if any(weight.trained for weight in weights.among(self.names[origin])) or self.findings:
-                line, fix = site.line, "Zero the gradients only after a step, not between the passes that it sums."
-            else:
-                line, fix = origin.line, "Call optimizer.step() after this backward pass."
-                message = f"No step follows this. At {site.line}: {message[0].lower()}{message[1:]}"
-            self.report("gradient-discarded", "warning", line, message, fix, _HEALTH)
+            if not any(weight.trained for weight in weights.among(passes.weights)):
+                fix = "Call optimizer.step() after this backward pass."
+                self.report("gradient-discarded", "warning", site.line, message, fix, _HEALTH)
+            elif passes.lost < passes.count or passes.gaps > 1:  # otherwise a warm-up, or a study of the trained model
+                # Steps that are skipped on some condition lose passes too, but not ahead of every step.
+                regular = passes.gaps >= 0.75 * (passes.count - passes.lost)
+                fix = "Zero the gradients only after a step, not between the passes that it sums."
+                self.report("gradient-discarded", "warning" if regular else "note", passes.wiper.line, message, fix)
 
 
 class ClipMisplaced(Check):
@@ -174,7 +191,7 @@ class ClipMisplaced(Check):
         for site, (weights, after_step) in self.clips.items():
             learning = sum(weight.bit for weight in self.run.weights.among(weights) if weight.gradients)
             if learning and not weights & self.effective and self.run.updates:
-                when = "after the step has used them" if after_step else "before backward() has computed them"
+                when = "after the step has used them" if after_step else "after they are zeroed and before backward()"
                 message = (
                     f"The gradients of {self.run.weights.listed(learning)} are clipped {when}. All "
                     f"{self.run.updates} updates were made with unclipped gradients."

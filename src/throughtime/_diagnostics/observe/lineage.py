@@ -8,7 +8,7 @@ import torch
 
 from . import source
 from .names import is_tensor
-from .ops import CELLS, DETACHING, RECURRENT, SHAPED_LIKE, Op, Recurrence
+from .ops import CELLS, DETACHING, RECURRENT, SHAPED_LIKE, Op, Recurrence, shape_of
 from .origins import Cut, Origin, WeakTable
 from .sites import Line, Site
 from .weights import Weights
@@ -128,12 +128,29 @@ class Lineage:
             how, line = "no_grad", self._no_grad_line(site)
         last = marks.get((Cut, site))
         follows = isinstance(last, Cut) and last.weights & origin.weights and last.passes == self.iteration - 1
-        chain = last.chain + 1 if isinstance(last, Cut) and follows and not origin.looped else 0
+        chain = last.chain + 1 if isinstance(last, Cut) and follows and self._one_step(tensor, origin) else 0
         made = known or origin
-        shape = () if tensor.is_nested else tuple(tensor.shape)
+        shape = shape_of(tensor)
         origin.mark(
             Cut(site, how, line, origin.weights, made.site, made.tick, shape, origin.tick, self.iteration - 1, chain)
         )
+
+    def _one_step(self, tensor: torch.Tensor, origin: Origin) -> bool:
+        """Whether no code ran twice in a tensor's history. Not every recurrence has a weight in its loop."""
+        if origin.looped or tensor.grad_fn is None:
+            return not origin.looped
+        steps: dict[tuple[Site, int], Origin] = {}
+        seen: set[Any] = {None, tensor.grad_fn}
+        todo: list[Any] = [tensor.grad_fn]
+        while todo and len(seen) < 500:
+            node = todo.pop()
+            known = node.metadata.get(self.key)
+            if known and not known.pure and steps.setdefault((known.site, known.weights), known) is not known:
+                return False
+            parents = {parent for parent, _ in node.next_functions} - seen
+            seen |= parents
+            todo += parents
+        return not todo
 
     def _no_grad_line(self, site: Site) -> Line:
         """The `with` statement or decorator that turned gradients off."""

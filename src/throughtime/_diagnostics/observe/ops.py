@@ -34,6 +34,11 @@ def tensors(values: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """A tensor's shape, or nothing if it has none."""
+    return () if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+
+
 @dataclass(eq=False, slots=True)
 class Op:
     """A call that has run. It holds tensors, so a check must not keep it.

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
+import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -14,6 +17,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from . import names
+from .sites import Line
 from .watcher import Watcher
 
 _ABSENT = object()
@@ -33,10 +38,12 @@ class Patches:
         self._after(Optimizer, "add_param_group", self._enrol)
         self._after(nn.Parameter, "__new__", self._parameter)
         self._after(type(torch.autograd.Variable), "__call__", self._variable)
+        self._after(nn.Module, "__init__", self._module)
         self._after(nn.Module, "train", self._mode)
         self._after(torch.autocast, "__enter__", self._enter_autocast)
         self._after(torch.autocast, "__exit__", self._exit_autocast)
         self._after(torch.inference_mode, "__enter__", self._enter_inference)
+        self._replace(warnings, "showwarning", self._relocate)
         self._replace(torch.utils, "swap_tensors", self._swap)
         for layer in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
             self._replace(layer, "__call__", self._unwatched_inference)
@@ -83,6 +90,9 @@ class Patches:
         if isinstance(data, torch.Tensor) and data.grad_fn is not None and self.run.lineage.of(data, site).weights:  # type: ignore[union-attr]
             self.watcher.rewrapped("nn.Parameter", data, result)
 
+    def _module(self, result: None, module: nn.Module, *_: Any) -> None:
+        self.run.weights.created.set(module, (self.watcher.site(), self.run.lineage.tick))
+
     def _variable(self, result: Any, kind: type, data: Any = None, *_: Any) -> None:
         if isinstance(data, torch.Tensor):
             self.watcher.rewrapped("Variable", data, result)
@@ -95,7 +105,11 @@ class Patches:
     def _enter_autocast(self, *_: Any) -> None:
         self.autocasts += 1
         if self.autocasts == 1:
-            self.run.autocast = self.watcher.site()
+            self.run.autocast = self.watcher.site().line
+            caller = sys._getframe(3)
+            if caller.f_code.co_name == "decorate_autocast":
+                code = getattr(inspect.unwrap(names.variables(caller)["func"]), "__code__", None)
+                self.run.autocast = Line(code.co_filename, code.co_firstlineno) if code else self.run.autocast
 
     def _exit_autocast(self, *_: Any) -> None:
         self.autocasts = max(self.autocasts - 1, 0)
@@ -104,6 +118,21 @@ class Patches:
 
     def _enter_inference(self, *_: Any) -> None:
         self.run.lineage.no_grad = self.watcher.site()
+
+    def _relocate(self, original: Any) -> Any:
+        """torch blames a warning on the frame that called it, which is now the watcher's."""
+        ours = Watcher.__torch_function__.__code__
+
+        def wrapper(message: Any, category: type, filename: str, lineno: int, *rest: Any, **kwargs: Any) -> None:
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+            codes = [frame.f_code for frame in frames]
+            if filename == ours.co_filename and ours in codes:
+                outer = frames[codes.index(ours) + 1 :]
+                caller = outer[2] if outer[0].f_code.co_name == "handle_torch_function" else outer[0]
+                filename, lineno = caller.f_code.co_filename, caller.f_lineno
+            original(message, category, filename, lineno, *rest, **kwargs)
+
+        return wrapper
 
     def _swap(self, original: Any) -> Any:
         """torch refuses to swap a tensor that has weak references."""

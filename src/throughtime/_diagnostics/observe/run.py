@@ -52,7 +52,7 @@ class Run:
         self.trainers: list[Trainer] = []
         self.updates = 0
         self.crashed = False
-        self.autocast: Site | None = None  # the outermost open autocast block
+        self.autocast: Line | None = None  # the outermost open autocast block
         self.modes: WeakTable[tuple[Site, int]] = WeakTable()  # the last train() or eval() called on a module
         self.last_mode: Site | None = None
         self.frozen: WeakTable[tuple[Site, int]] = WeakTable()  # where, and at which tick, parameters were frozen
@@ -72,14 +72,18 @@ class Run:
     def name(self, value: object) -> str | None:
         return names.name_of(value, self.frames()[::-1])
 
+    def full_name(self, module: nn.Module) -> str:
+        """A module's name as seen from the outermost frame, where it is not just `self`."""
+        return names.name_of(module, self.frames()[:1]) or self.name(module) or type(module).__name__
+
     def modules(self) -> list[nn.Module]:
         """The modules whose calls are running, innermost first."""
         calls = (frame for frame in self.sites.frames(sys._getframe(1)) if frame.f_code.co_name == "_call_impl")
         return [module for frame in calls if isinstance(module := names.variables(frame).get("self"), nn.Module)]
 
-    def made(self, parameter: torch.Tensor, otherwise: Site) -> Line:
-        """The line that constructed the layer which owns a parameter."""
-        created = self.weights.created.get(parameter)
+    def made(self, layer: torch.Tensor | nn.Module, otherwise: Site) -> Line:
+        """The line that constructed a layer, given it or one of its parameters."""
+        created = self.weights.created.get(layer)
         return (created[0] if created else otherwise).line
 
     def listen(self, check: Check) -> None:

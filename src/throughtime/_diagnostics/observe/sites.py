@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import site
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Literal
@@ -39,7 +39,7 @@ class Line:
 
 @dataclass(eq=False)
 class Site:
-    """A call stack. Equal stacks share one object, so `is` means "the same code ran again".
+    """A call stack. Stacks that differ only inside frameworks share one object: `is` means "the same code ran again".
 
     Attributes:
         lines: The user's frames, outermost first.
@@ -47,6 +47,7 @@ class Site:
         direct: The user's own code made the call.
         managed: throughtime or a custom autograd Function is on the stack, and answers for the graph there.
         reached: A backward pass has gone through something made here.
+        relayed: The script has read the gradient of a value that it cut here, to carry it across by hand.
     """
 
     lines: tuple[Line, ...]
@@ -54,6 +55,7 @@ class Site:
     direct: bool
     managed: bool
     reached: bool = False
+    relayed: bool = False
 
     @property
     def line(self) -> Line:
@@ -81,6 +83,7 @@ class Sites:
         self._script = script
         self._start = Line(script, 1) if script else Line(base.f_code.co_filename, base.f_lineno)
         self._known: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
+        self._shared: dict[Hashable, Site] = {}
         self._owners: dict[str, Owner] = {}
 
     def owner(self, file: str) -> Owner:
@@ -116,11 +119,22 @@ class Sites:
         if known is None:
             if len(self._known) > 50_000:  # recursion over trees never stops making new stacks
                 self._known.clear()
+                self._shared.clear()
             frames = list(self.frames(start))
             # The code objects are kept so that their ids are not given to others.
-            known = self.build((f, f.f_lineno) for f in reversed(frames)), [f.f_code for f in frames]
-            self._known[tuple(key)] = known
+            known = self._known[tuple(key)] = self._share(frames), [f.f_code for f in frames]
         return known[0]
+
+    def _share(self, frames: list[FrameType]) -> Site:
+        """Lightning, for one, reaches the same user code by different routes in different iterations."""
+        site = self.build((frame, frame.f_lineno) for frame in reversed(frames))
+        places, inside_torch = [], True
+        for frame in frames:
+            owner = self.owner(frame.f_code.co_filename)
+            if owner == "user" or (inside_torch and owner != "doctor"):
+                places.append((id(frame.f_code), frame.f_lasti))
+            inside_torch &= owner in ("torch", "doctor")
+        return self._shared.setdefault((*places, site.managed), site)
 
     def build(self, frames: Iterable[tuple[FrameType, int]]) -> Site:
         """The site of frames and their line numbers, outermost first."""

@@ -6,6 +6,7 @@ import ast
 import functools
 import linecache
 from collections.abc import Iterator
+from types import FrameType
 
 from .sites import Line
 
@@ -25,9 +26,14 @@ def _tree(file: str) -> ast.Module:
     return _parse("".join(linecache.getlines(file)))
 
 
+@functools.lru_cache(maxsize=16)
+def _statements(tree: ast.Module) -> list[ast.stmt]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+
+
 def _enclosing(line: Line) -> list[ast.stmt]:
     """The statements that contain a line, outermost first."""
-    nodes = (node for node in ast.walk(_tree(line.file)) if isinstance(node, ast.stmt))
+    nodes = _statements(_tree(line.file))
     return [node for node in nodes if node.lineno <= line.number <= (node.end_lineno or node.lineno)]
 
 
@@ -52,10 +58,22 @@ def _function(line: Line) -> ast.FunctionDef | None:
     return next((node for node in reversed(_enclosing(line)) if isinstance(node, ast.FunctionDef)), None)
 
 
+def _is_bound(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+
+
 def operands(line: Line) -> list[list[str]]:
     """The dotted names that a statement works on, as lists of parts. What it calls is left out."""
     nodes = list(_expressions(statement(line)))
     skipped = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
+    skipped |= {
+        id(target)
+        for node in nodes
+        if isinstance(node, ast.Tuple | ast.List)
+        for target in node.elts
+        if _is_bound(target)
+    }
+    skipped |= {id(target) for target in getattr(statement(line), "targets", ()) if _is_bound(target)}
     skipped |= {id(node.value) for node in nodes if isinstance(node, ast.Attribute) and id(node) not in skipped}
     names = (
         ast.unparse(n).split(".") for n in nodes if isinstance(n, ast.Name | ast.Attribute) and id(n) not in skipped
@@ -92,14 +110,6 @@ def decorator(line: Line) -> Line | None:
     return Line(line.file, function.decorator_list[0].lineno) if function and function.decorator_list else None
 
 
-def target(line: Line) -> str | None:
-    """What a statement assigns to."""
-    node = statement(line)
-    if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
-        return ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target).strip("()")
-    return None
-
-
 def receiver(line: Line) -> str | None:
     """The expression that a statement cuts from its graph, as in ``state.detach()``."""
     for node in _expressions(statement(line)):
@@ -119,6 +129,14 @@ def assignments(file: str, name: str) -> list[Line]:
     nodes = (node for node in ast.walk(_tree(file)) if isinstance(node, ast.Name | ast.Attribute))
     found = {node.lineno for node in nodes if isinstance(node.ctx, ast.Store) and _last_name(node) == name}
     return [Line(file, number) for number in sorted(found)]
+
+
+def binding(name: str, frames: list[FrameType]) -> Line | None:
+    """The nearest line above a running one that binds a name, looking from the innermost frame outwards."""
+    for frame in reversed(frames):
+        if above := [line for line in assignments(frame.f_code.co_filename, name) if line.number < frame.f_lineno]:
+            return above[-1]
+    return None
 
 
 def insertions(file: str, name: str) -> list[Line]:

@@ -21,15 +21,18 @@ class Stop(BaseException):
 
 
 class Updates:
-    """Attributes:
-    stepping: How many calls of `step()` are open, not counting while their closure runs.
-    pending: The weights that got a gradient since they last changed.
+    """The updates of a run, and the limit on their number.
+
+    Attributes:
+        stepping: How many calls of `step()` are open, not counting while their closure runs.
+        pending: The weights that got a gradient since they last changed.
+        touched: Those changed by hand since the last update. If none follows, it was a checkpoint loading.
     """
 
     def __init__(self, run: Run, limit: int | None) -> None:
         self.run, self.limit = run, limit
         self.stepping = 0
-        self.pending = 0
+        self.pending = self.touched = 0
         self.current: Update | None = None
         self._trainers: WeakTable[Trainer] = WeakTable()
 
@@ -56,16 +59,12 @@ class Updates:
     def _find(self, optimizer: Optimizer) -> Line | None:
         """The line of an optimizer that was made before the watching began."""
         name = (self.run.name(optimizer) or "").rpartition(".")[2]
-        for frame in reversed(self.run.frames()):
-            above = [
-                line for line in source.assignments(frame.f_code.co_filename, name) if line.number < frame.f_lineno
-            ]
-            if above:
-                return above[-1]
-        return None
+        return source.binding(name, self.run.frames())
 
     def begin(self, optimizer: Optimizer, site: Site | None = None) -> None:
         """The gradients are complete, and the optimizer is about to use them."""
+        if getattr(optimizer, "found_inf", 0):  # a GradScaler tells a fused optimizer to skip the step
+            return
         trainer = self.enrol(optimizer)
         for weight in self.run.weights.among(trainer.weights):
             # Reentrant checkpoints hide their weights from the graph.
@@ -79,13 +78,20 @@ class Updates:
             update.trainer.steps += 1
             self.run.updates += 1
             self.pending &= ~update.weights
+            for weight in self.run.weights.among(self.touched):
+                weight.written = True
+            self.touched = 0
             self.run.tell("on_updated", update, _parameters(optimizer))
 
     def written(self, weight: Weight, op: Op) -> None:
         """A weight was changed outside any optimizer. In a run without one, that is how it is trained."""
         run = self.run
         copied = op.name == "copy_" and any(known and known.alias not in (None, weight) for known in op.sources)
-        weight.written += run.iteration > 1 or copied
+        if op.name == "set data" and "module.py" in op.site.through:  # Module.to()
+            return
+        if run.iteration > 1:
+            self.touched |= weight.bit
+        weight.written |= copied or (run.iteration > 1 and not run.trainers)
         if weight.bit & self.pending and not run.trainers:
             run.tell("on_update", Update(op.site, None, self.pending))
             run.updates += 1

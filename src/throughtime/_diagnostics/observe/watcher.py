@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from . import names
 from .graph import Backward, Pass
 from .ops import DETACHING, Op, tensors
-from .origins import Origin
+from .origins import Cut, Origin
 from .run import Action, Run
 from .sites import Site
 from .updates import Updates
@@ -162,11 +162,17 @@ class Watcher(TorchFunctionMode):
 
     def _note_gradient(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         lineage, weight = self.run.lineage, self.run.weights.table.get(parameter)
+        self._note_relay(parameter)
         known = lineage.table.get(gradient)
         if weight and not (known and known.is_gradient):
             origin = lineage.new(self.site(), "grad")
             origin.alias, origin.is_gradient = weight, True
             lineage.table.set(gradient, origin)
+
+    def _note_relay(self, leaf: torch.Tensor) -> None:
+        if origin := self.run.lineage.table.get(leaf):
+            for cut in origin.marked(Cut):
+                cut.site.relayed = True
 
     def _op(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> Op:
         lineage = self.run.lineage
@@ -239,6 +245,8 @@ class Watcher(TorchFunctionMode):
         backward = Backward(record, roots, given, name == "backward", create, loss)
         backward.walk(run.lineage.key)
         only = tensors([kwargs.get("inputs"), *args[1:2]])
+        for leaf in only:
+            self._note_relay(leaf)
         for leaf in only or backward.leaves:
             backward.weights |= run.lineage.bit(leaf) if leaf.is_leaf else 0
         run.weights.name(run.frames()[::-1])

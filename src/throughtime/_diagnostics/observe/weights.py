@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from . import names, source
+from .ops import shape_of
 from .origins import WeakTable
 from .sites import Line, Site
 
@@ -33,7 +34,7 @@ class Weight:
     Attributes:
         lasting: It is a parameter, a module's attribute or in an optimizer, rather than an input.
         gradients: How many calls of `backward()` gave it a gradient.
-        written: How often it was changed other than by an optimizer, since training began or from another weight.
+        written: It was changed other than by an optimizer, during training or to follow another weight.
         hidden: The attribute, a plain container or tensor, that hides it from `parameters()`, and its line.
         evaluating: Its module was in eval mode during an update.
     """
@@ -42,9 +43,10 @@ class Weight:
     bit: int
     lasting: bool
     name: str
+    shape: tuple[int, ...]
     named: bool = False
     gradients: int = 0
-    written: int = 0
+    written: bool = False
     trainers: list[Trainer] = field(default_factory=list)
     hidden: tuple[str, Line | None] | None = None
     evaluating: bool = False
@@ -69,7 +71,9 @@ class Weights:
     def __init__(self) -> None:
         self.all: list[Weight] = []
         self.table: WeakTable[Weight] = WeakTable()
-        self.created: WeakTable[tuple[Site, int]] = WeakTable()  # where, and at which tick, parameters were made
+        self.created: WeakTable[tuple[Site, int]] = (
+            WeakTable()
+        )  # where, and at which tick, parameters and modules were made
         self._searches = 0
 
     def of(self, tensor: torch.Tensor) -> Weight:
@@ -80,8 +84,9 @@ class Weights:
             crowded = len(self.all) > 4096
             dead = (i for i, old in enumerate(self.all) if old.tensor() is None and (crowded or not old.lasting))
             index = next(dead, len(self.all))
-            name = f"a tensor of shape {list(tensor.shape)}"
-            weight = Weight(weakref.ref(tensor), 1 << index, isinstance(tensor, nn.Parameter), name)
+            shape = shape_of(tensor)
+            name = f"a tensor of shape {list(shape)}"
+            weight = Weight(weakref.ref(tensor), 1 << index, isinstance(tensor, nn.Parameter), name, shape)
             weight.created = self.created.get(tensor)
             self.all[index : index + 1] = [weight]
             self.table.set(tensor, weight)

@@ -1,0 +1,49 @@
+"""Each faulty script gets one finding, at its culprit. Correct scripts get none, and compute what they do unwatched."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from doctor import casebook
+
+from throughtime._cli.doctor_script import examine
+
+CASES = casebook.read()
+FAULTY = [case for case in CASES if case.code]
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def title(case):
+    return case.title
+
+
+@pytest.mark.parametrize("case", FAULTY, ids=title)
+def test_a_fault_gives_one_finding_at_its_line(case, folder):
+    script, culprit = case.write(folder, faulty=True)
+    report, succeeded = examine([str(script)], None)
+    assert report.faults == []
+    assert [(f.code, f.severity, (f.file, f.line)) for f in report.findings] == [(case.code, case.severity, culprit)]
+    assert case.words in f"{report.findings[0].message} {report.findings[0].fix}"
+    assert succeeded == (case.severity != "error")
+
+
+@pytest.mark.parametrize("case", CASES, ids=title)
+def test_a_correct_script_is_clean_and_undisturbed(case, folder, capsys, monkeypatch):
+    script, _ = case.write(folder, faulty=False)
+    report, succeeded = examine([str(script)], None)
+    assert succeeded and report.faults == []
+    assert report.ok, str(report)
+    assert not (case.code and report.findings), str(report)
+    watched = capsys.readouterr().out, torch.get_rng_state().tolist()
+
+    torch.manual_seed(0)
+    monkeypatch.syspath_prepend(folder)
+    runpy.run_path(str(script), run_name="__main__")
+    assert watched == (capsys.readouterr().out, torch.get_rng_state().tolist())
+
+
+def test_the_manual_lists_each_code():
+    manual = (Path(__file__).parents[2] / "docs" / "doctor.md").read_text()
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == {case.code for case in FAULTY}
