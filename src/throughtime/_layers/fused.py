@@ -1,7 +1,7 @@
 """The engine that runs float32 LSTM and GRU stacks on our CPU kernels.
 
 The kernels take bare addresses, so every tensor is checked here first. At one step of one row these checks are most of
-the cost, which is why they are spelled out flat. The tape is in the portable form.
+the cost, which is why they are spelled out flat.
 """
 
 import functools
@@ -50,8 +50,21 @@ def available() -> str | None:
 
 
 def faster(shape: Shape, batch: int, steps: int, training: bool) -> bool:
-    """Whether the kernels beat torch's own fused call."""
-    return shape.hidden <= 192
+    """Whether the kernels beat torch's own fused call.
+
+    Each thread streams all the weights past its own rows at every step, so the kernels win while the weights fit in a
+    core's cache. Beyond that they win only where torch's cost for each call or step is the larger part. The limits
+    come from a sweep on two AVX2 cores, and leave a margin.
+    """
+    kind, layers, inputs, hidden, _, _ = shape
+    weights = (4 if kind == "LSTM" else 3) * hidden * (inputs + (2 * layers - 1) * hidden)
+    if steps * batch <= 4:  # the weights are read as they lie
+        return weights <= (600_000 if training else 1_500_000)
+    if kind == "GRU" and steps >= 8:  # torch has no fused GRU on the CPU
+        return weights <= (3_000_000 if batch <= 4 else 1_200_000 if batch <= 16 else 600_000)
+    if batch < 4 and inputs > 512:  # torch multiplies the inputs of all steps at once
+        return False
+    return weights <= (600_000 if hidden <= 160 else 300_000)
 
 
 class Plan(NamedTuple):
@@ -255,17 +268,3 @@ def _cotangents(
 def _sums(plan: Plan, dweights: list[Tensor] | None, dinitial: Sequence[Tensor]) -> list[int]:
     table = [0] * (4 * plan.sizes[1]) if dweights is None else table_of(plan, [each.data_ptr() for each in dweights])
     return [*table, dinitial[0].data_ptr(), dinitial[1].data_ptr() if plan.parts == 2 else 0]
-
-
-def to_portable(shape: Shape, tape: Tensor, batch: int) -> Tensor:
-    """A copy of the tape in the portable form."""
-    _address("the tape", tape, (tape.shape[0], batch, plan_of(shape).width), [], False)
-    return tape.detach().clone(memory_format=torch.contiguous_format)
-
-
-def from_portable(shape: Shape, portable: Tensor) -> Tensor:
-    """The inverse of `to_portable`."""
-    width = plan_of(shape).width
-    if portable.dim() != 3 or portable.shape[2] != width:
-        raise ValueError(f"A tape of {shape} is [time, batch, {width}], but got shape {list(portable.shape)}.")
-    return portable.detach().to("cpu", _FLOAT, copy=True, memory_format=torch.contiguous_format)
