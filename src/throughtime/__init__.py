@@ -3,7 +3,38 @@
 from ._data.loader import StreamLoader
 from ._data.split import split
 from ._diagnostics.doctor import doctor
+from ._layers.framewise import Framewise, Frozen
+from ._layers.wrappers import Cell, Multistep
+from ._objectives.framewise_loss import framewise_loss
 from ._objectives.inject import inject
 from ._objectives.reinforce import reinforce
+from ._recurrence.overlap import Overlap
+from ._recurrence.rows import last, select_state
+from ._recurrence.sliding import Sliding
+from ._recurrence.snapshot import restore, snapshot
+from ._recurrence.stateful import Stateful
+from ._recurrence.tree import fresh, reset
+from ._recurrence.unroll import unroll
 
-__all__ = ["StreamLoader", "doctor", "inject", "reinforce", "split"]
+__all__ = [
+    "Cell",
+    "Framewise",
+    "Frozen",
+    "Multistep",
+    "Overlap",
+    "Sliding",
+    "Stateful",
+    "StreamLoader",
+    "doctor",
+    "framewise_loss",
+    "fresh",
+    "inject",
+    "last",
+    "reinforce",
+    "reset",
+    "restore",
+    "select_state",
+    "snapshot",
+    "split",
+    "unroll",
+]

@@ -3,9 +3,12 @@
 Leaves that are not tensors (``None``, numbers) belong to the nest's structure and pass through untouched.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -63,6 +66,8 @@ def tree_map(fn: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
             return kind([tree_map(fn, child) for child in nest])
         if all(isinstance(other, tuple | list) and len(other) == len(nest) for other in others):
             return kind([tree_map(fn, *children) for children in zip(nest, *others, strict=True)])
+    elif issubclass(kind, tuple) and hasattr(kind, "_fields") and all(isinstance(other, tuple) for other in others):
+        return kind(*[tree_map(fn, *children) for children in zip(nest, *others, strict=True)])
     return pytree.tree_map(lambda leaf, *rest: fn(leaf, *rest) if isinstance(leaf, Tensor) else leaf, nest, *others)
 
 
@@ -85,3 +90,27 @@ def describe(nest: Nest) -> str:
 def nbytes(nest: Nest) -> int:
     """The bytes that dense copies of the nest's tensors would take."""
     return sum(leaf.numel() * leaf.element_size() for leaf in leaves(nest))
+
+
+def detached(nest: Nest) -> Nest:
+    return tree_map(Tensor.detach, nest)
+
+
+def copied(nest: Nest) -> Nest:
+    """A copy with its own memory and no graph."""
+    return tree_map(lambda leaf: leaf.detach().clone(), nest)
+
+
+def needs_gradient(nest: Nest) -> bool:
+    return any(leaf.requires_grad for leaf in leaves(nest))
+
+
+def as_tensors(nest: Nest) -> Nest:
+    """The nest with its NumPy arrays as tensors over the same memory, so that a memory map stays on disk."""
+    if isinstance(nest, Tensor):
+        return nest
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
+        return pytree.tree_map_only(
+            np.ndarray, lambda a: torch.from_numpy(a if min(a.strides, default=0) >= 0 else a.copy()), nest
+        )

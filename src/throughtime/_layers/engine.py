@@ -32,14 +32,11 @@ class Engine(Protocol):
     """Runs a stack onto a tape, and pulls cotangents back through one. Neither touches autograd.
 
     A tape has one self-contained row per step, so it can be sliced and joined along time, and read after the weights
-    have changed. Its portable form, which snapshots hold, is ``[time, batch, columns]``. The columns are a start flag,
+    have changed. Both engines, and snapshots, share its form, ``[time, batch, columns]``. The columns are a start flag,
     a real flag, and then for each layer: its input after dropout; the dropout noise (not for the first layer); the
     entering ``h``; for an LSTM the entering ``c``; and the gates. Those are ``i, f, g, o`` for an LSTM,
     ``r, z, n, W_hn h + b_hn`` for a GRU, and the new ``h`` for an RNN.
     """
-
-    def new_tape(self, shape: Shape, batch: int, steps: int) -> Tensor:
-        """An uninitialised tape."""
 
     def forward(
         self,
@@ -68,9 +65,3 @@ class Engine(Protocol):
         need_dweights: bool = True,
     ) -> Pulled:
         """Pull back the cotangents of the tape's last ``len(dy)`` outputs and last state, `window` steps each."""
-
-    def to_portable(self, shape: Shape, tape: Tensor, batch: int) -> Tensor:
-        """The tape in the portable form."""
-
-    def from_portable(self, shape: Shape, portable: Tensor) -> Tensor:
-        """The inverse of `to_portable`."""

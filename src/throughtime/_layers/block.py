@@ -1,0 +1,138 @@
+"""Some steps of any layer on a private graph: the unit that a tape is made of."""
+
+import warnings
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .._nest import Nest, copied, detached, leaves, needs_gradient, tree_map
+from .attach import Cotangents, Gradients
+from .graph import Graph, Keeper, as_leaf, capture
+from .layer import Layer, States, moved
+from .masks import Masks
+
+
+@dataclass(slots=True)
+class Block:
+    """One step, many steps of a stateless layer, or many steps folded into the rows of a single one."""
+
+    graph: Graph
+    steps: int
+    x: Nest  # what the layer was given and what it gave, kept so that the block can be exported
+    state: States
+    masks: Masks
+    y: Nest
+    after: States
+    scrubbed: bool = False
+
+    def pull(
+        self, dy: Cotangents, dstate: Cotangents, into: Gradients | None, need_dx: bool
+    ) -> tuple[Cotangents, Cotangents]:
+        """From the cotangents of the outputs, ``[steps, batch, ...]``, and of the states after each step, to those of
+        the inputs and of the states before."""
+        inputs, outputs = leaves(self.x), leaves(self.y)
+        dy = [None if given is None else given.reshape(like.shape) for given, like in zip(dy, outputs, strict=False)]
+        cotangents = [*dy, *[None] * (len(outputs) - len(dy)), *dstate]
+        cotangents += [None] * (len(self.graph.outputs) - len(cotangents))
+        if not need_dx:
+            return [None] * len(inputs), self.graph.pull(cotangents, into, first=len(inputs))
+        found = self.graph.pull(cotangents, into)
+        dx = [None if part is None else part.reshape(self.steps, -1, *part.shape[2:]) for part in found[: len(inputs)]]
+        return dx, found[len(inputs) :]
+
+    def cut(self) -> "Block":
+        graph = self.graph.cut()
+        return self if graph is self.graph else replace(self, graph=graph)
+
+    def scrub(self) -> None:
+        if not self.scrubbed:
+            for saved in self.graph.saved:
+                if saved.weight is None and saved.tensor.is_floating_point() and saved.tensor.layout is torch.strided:
+                    saved.put(finite(saved.get()))
+            self.scrubbed = True
+
+    def export(self) -> Nest:
+        saved = [None if each.weight is not None else each.get() for each in self.graph.saved]
+        return copied(
+            {
+                "steps": self.steps,
+                "need_dx": needs_gradient(self.x),
+                "given": [self.x, self.state, self.masks.starts, self.masks.real],
+                "result": [self.y, self.after],
+                "graph": _fingerprint(self.graph),
+                "saved": saved,
+            }
+        )
+
+
+def finite(tensor: Tensor) -> Tensor:
+    """A stand-in that is safe to divide by, square and exponentiate the negative of."""
+    return tensor.nan_to_num(0.5, 1e4, -1e4)
+
+
+def evaluate(layer: Layer, x: Nest, state: States, masks: Masks, steps: int, keeper: Keeper | None) -> Block:
+    """Run a block. With a `keeper` it can become history, and owns copies of what it was given."""
+    x = tree_map(lambda leaf: as_leaf(leaf if keeper is None else leaf.detach().clone(), leaf.requires_grad), x)
+    state = tree_map(lambda leaf: as_leaf(leaf, True), state)
+    if keeper is not None and not masks.blank:
+        masks = Masks(copied(masks.starts), copied(masks.real), masks.offset)
+    (y, after), graph = capture(lambda x, state: layer.run(x, state, masks), (x, state), keeper=keeper)
+    return Block(graph, steps, x, state, masks, detached(y), detached(after))
+
+
+def revive(layer: Layer, exported: Nest, need_dx: bool, keeper: Keeper) -> Block:
+    """A graph cannot be stored, so run the block again, and put the stored activations in place of the new ones."""
+    x, state, *flags = exported["given"]
+    need_dx = need_dx or exported["need_dx"]
+    x = tree_map(lambda leaf: as_leaf(leaf, need_dx), moved(x, layer.device))
+    masks = Masks(*(None if flag is None else flag.cpu() for flag in flags))
+    block = evaluate(layer, x, copied(moved(state, layer.device)), masks, exported["steps"], keeper)
+    stored, fresh = exported["saved"], block.graph.saved
+    shapes = [None if each.weight is not None else each.tensor.shape for each in fresh]
+    if exported["graph"] == _fingerprint(block.graph) and shapes == [getattr(old, "shape", None) for old in stored]:
+        for each, old in zip(fresh, stored, strict=True):
+            if old is not None:
+                each.put(_like(each.tensor, old))
+    elif not agree(leaves([block.y, block.after]), leaves(exported["result"])):
+        warnings.warn(
+            "The layers no longer build the graph that the window's history was recorded on (another mode, device, "
+            "autocast setting or set of trainable weights), so those steps were evaluated anew with the present weights "
+            "and fresh dropout. This passes with one window.",
+            stacklevel=2,
+        )
+    return block
+
+
+def _like(fresh: Tensor, old: Tensor) -> Tensor:
+    """The old values with the fresh tensor's dtype, device and, as compiled code relies on them, strides."""
+    if fresh.layout is not torch.strided or 0 in fresh.stride():
+        return old.to(fresh.device, fresh.dtype, copy=True)
+    return torch.empty_strided(fresh.shape, fresh.stride(), dtype=fresh.dtype, device=fresh.device).copy_(old)
+
+
+def _fingerprint(graph: Graph) -> int:
+    """Of the operations that save tensors or could, in order."""
+    idle = ("Clone", "ToCopy", "View", "Accumulate")
+    return zlib.crc32(" ".join(kind.__name__ for kind in graph.nodes if not kind.__name__.startswith(idle)).encode())
+
+
+def agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    """Whether two evaluations differ by no more than rounding."""
+    if [leaf.shape for leaf in ours] != [leaf.shape for leaf in theirs]:
+        return False
+    for a, b in zip(ours, theirs, strict=True):
+        b = b.to(a.device, a.dtype)
+        if not a.numel():
+            continue
+        if not a.is_floating_point() and not a.is_complex():
+            if not torch.equal(a, b):
+                return False
+            continue
+        tolerance = min(64 * torch.finfo(a.dtype).eps, 0.02)
+        size = b.abs().nan_to_num(0, 0, 0).max().item()
+        if not torch.allclose(a, b, tolerance, tolerance * size, equal_nan=True):
+            return False
+    return True

@@ -1,0 +1,114 @@
+"""From the user's modules to a `Layer`. This is done for every call, as hooks and weights may change between calls."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from torch import nn
+
+from .bidirectional import Bidirectional
+from .catalog import Module, is_hooked, is_stock, shape_of, weights_of
+from .chain import chained
+from .framewise import Framewise, Stateless
+from .hooked import Hooked, as_cell
+from .layer import Layer, States
+from .stack import Stack
+from .stock import Stock
+from .wrapped import Cells, Stretches
+from .wrappers import Cell, Multistep, Recurrent
+
+Layers = nn.Module | Sequence[nn.Module]
+
+BACKENDS = ("auto", "torch", "fused")
+
+
+def listed(layers: Layers) -> tuple[list[nn.Module], bool]:
+    """The layers, checked, and whether they came as a list."""
+    many = isinstance(layers, list | tuple | nn.ModuleList)
+    modules = list(cast(Any, layers)) if many else [layers]
+    if not modules:
+        raise ValueError("layers is empty: give at least one layer.")
+    for module in modules:
+        if not is_stock(module) and not isinstance(module, Recurrent | Framewise):
+            overrides = " It overrides the forward of a stock layer." * isinstance(module, Module)
+            raise TypeError(
+                f"Cannot tell how to call {type(module).__name__} as a layer.{overrides} Wrap it: tt.Cell(module) if "
+                "module(x_t, state) returns (y_t, state); tt.Cell(module, output=fn) if it returns the state; "
+                "tt.Multistep(module) if it takes many steps; tt.Framewise(module) or tt.Frozen(module) if it has no "
+                "state. Several layers go in a list."
+            )
+    return modules, many
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, but got {backend!r}.")
+
+
+def layout_of(modules: Sequence[nn.Module], batch_first: bool | None) -> bool:
+    """Whether tensors are batch first."""
+    flags = {
+        bool(module.batch_first): type(module).__name__
+        for module in modules
+        if isinstance(module, nn.RNNBase | Framewise) and module.batch_first is not None
+    }
+    if batch_first is not None:
+        flags.setdefault(bool(batch_first), "the call")
+    if len(flags) > 1:
+        raise ValueError(
+            f"batch_first is True for {flags[True]} but False for {flags[False]}. Give all of them the same flag."
+        )
+    return next(iter(flags), False)
+
+
+def build(modules: Sequence[nn.Module], initial: States, backend: str, steps: int) -> Layer:
+    stages: list[Layer] = []
+    for module, start in zip(modules, initial, strict=True):
+        stage = _stage(module, start, backend, steps)
+        merged = _merged(stages[-1], stage) if stages else None
+        stages[len(stages) - (merged is not None) :] = [merged or stage]
+    if backend == "fused":
+        _check_fused(stages)
+    return cast(Layer, chained(stages))
+
+
+def _stage(module: Any, start: Any, backend: str, steps: int) -> Layer:
+    if not isinstance(module, Module):
+        if isinstance(module, Cell):
+            return Cells([module], [module], [start])
+        return Stretches(module, module, start) if isinstance(module, Multistep) else Stateless(module)
+    if isinstance(module, nn.RNNBase) and module.bidirectional:
+        return Bidirectional(module, start, backend)
+    weights = weights_of(module)
+    if weights is not None and not is_hooked(module):
+        return Stock([module], [start], Stack(shape_of(module), weights, backend, steps))
+    return Hooked(module, start) if isinstance(module, nn.RNNBase) else Cells([module], [as_cell(module)], [start])
+
+
+def _merged(below: Layer, above: Layer) -> Layer | None:
+    modules: Any = [*below.modules, *above.modules]
+    initial = below.initial + above.initial
+    if isinstance(below, Cells) and isinstance(above, Cells):
+        return Cells(modules, [*below.cells, *above.cells], initial)
+    if not isinstance(below, Stock) or not isinstance(above, Stock):
+        return None
+    low, high = below.stack, above.stack
+    alike = high.shape._replace(layers=low.shape.layers, inputs=low.shape.inputs) == low.shape
+    fits = high.shape.inputs == (low.shape.projection or low.shape.hidden)
+    together = (low.weights[0].dtype, below.device) == (high.weights[0].dtype, above.device)
+    if not (alike and fits and together) or any(getattr(module, "dropout", 0) for module in modules):
+        return None
+    shape = low.shape._replace(layers=low.shape.layers + high.shape.layers)
+    return Stock(modules, initial, Stack(shape, [*low.weights, *high.weights], low.backend, low.steps))
+
+
+def _check_fused(stages: Sequence[Layer]) -> None:
+    """Wrapped layers may stand beside stock ones, but asking for the kernels must not pass with none in use."""
+    stock = [module for stage in stages for module in stage.modules if isinstance(module, Module)]
+    if not stock or any(is_hooked(module) or weights_of(module) is None for module in stock):
+        raise ValueError(
+            "The fused kernels cannot serve here: they run stock LSTM and GRU layers that have no hooks or "
+            'parametrizations. Use backend="auto".'
+        )
+    for stage in stages:
+        if isinstance(stage, Stock):
+            stage.stack.engine(1, False)

@@ -1,0 +1,160 @@
+"""Layers one after another."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._nest import Nest, needs_gradient, tree_map
+from .attach import Cotangents, Gradients, unique
+from .graph import as_leaf
+from .layer import Layer, Pull, States, Trace, foreign_history
+from .masks import Masks
+
+
+def chained(stages: Sequence[Layer]) -> Layer | None:
+    return None if not stages else stages[0] if len(stages) == 1 else Chain(stages)
+
+
+class Chain(Layer):
+    """Each stage takes all the steps before the next one does. A window records the chain as a whole."""
+
+    def __init__(self, stages: Sequence[Layer]) -> None:
+        super().__init__(
+            [module for stage in stages for module in stage.modules],
+            [start for stage in stages for start in stage.initial],
+            [dim for stage in stages for dim in stage.batch_dims],
+        )
+        self.stages = stages
+        self.stateful = any(stage.stateful for stage in stages)
+        self.bidirectional = any(stage.bidirectional for stage in stages)
+        self.owns_state = all(stage.owns_state for stage in stages)
+
+    @property
+    def device(self) -> torch.device | None:
+        return next((device for stage in self.stages if (device := stage.device) is not None), None)
+
+    def shares(self, state: Sequence[Any]) -> Iterator[tuple[Layer, Any]]:
+        """Each stage, with its own entries of `state`."""
+        at = 0
+        for stage in self.stages:
+            yield stage, state[at : at + len(stage.modules)]
+            at += len(stage.modules)
+
+    def run(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
+        after: States = []
+        for stage, own in self.shares(state):
+            x, own = stage.run(x, own, masks)
+            after += own
+        return x, after
+
+    def run_all(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
+        after: States = []
+        for stage, own in self.shares(state):
+            x, own = stage.run_all(x, own, masks)
+            after += own
+        return x, after
+
+    def split(self, sliding: bool) -> tuple[Layer | None, Layer | None]:
+        stateful = [i for i, stage in enumerate(self.stages) if stage.stateful]
+        if not stateful:
+            return None, self
+        first, end = stateful[0], stateful[-1] + 1
+        stages = list(self.stages[:end])
+        if sliding and len(stateful) > 1:
+            # A cotangent's age carries over from one layer to the one below, so these must step back together.
+            stages[first:] = [Chain(stages[first:])]
+        return stages[0] if len(stages) == 1 else Staged(stages), chained(self.stages[end:])
+
+    def signature(self) -> tuple[Any, ...]:
+        return super().signature(), *(type(stage) for stage in self.stages)
+
+    def check_state(self, state: States, batch: int, name: str) -> None:
+        for stage, own in self.shares(state):
+            stage.check_state(own, batch, name)
+
+    def check_pieces(self, masks: Masks, in_time: bool) -> None:
+        for stage in self.stages:
+            stage.check_pieces(masks, in_time)
+
+
+class Staged(Chain):
+    """A chain whose stages keep a trace each, so that stock layers stay on their engines."""
+
+    def record(
+        self, x: Nest, state: States, masks: Masks, past: Trace | None, keep: int, sliding: bool
+    ) -> tuple[Nest, States, Trace]:
+        assert past is None or isinstance(past, _Traces)
+        after: States = []
+        traces: list[Trace] = []
+        need_dx = needs_gradient(x)
+        for i, (stage, own) in enumerate(self.shares(state)):
+            x, own, trace = stage.record(x, own, masks, None if past is None else past.traces[i], keep, sliding)
+            need_dx = need_dx or bool(trace.sources()) or needs_gradient(state[: len(after) + len(own)])
+            x = tree_map(lambda leaf, needed=need_dx: as_leaf(leaf, needed), x)
+            after += own
+            traces.append(trace)
+        return x, after, _Traces(self, traces)
+
+    def adopt(self, exported: Nest, need_dx: bool) -> Trace:
+        if len(exported.get("stages", ())) != len(self.stages):
+            raise foreign_history()
+        traces = []
+        for stage, own in zip(self.stages, exported["stages"], strict=True):
+            traces.append(stage.adopt(own, need_dx))
+            need_dx = need_dx or bool(traces[-1].sources())
+        return _Traces(self, traces)
+
+
+class _Traces(Trace):
+    def __init__(self, layer: Staged, traces: Sequence[Trace]) -> None:
+        self.layer, self.traces, self.steps = layer, traces, traces[0].steps
+
+    def last(self, steps: int) -> "_Traces":
+        return _Traces(self.layer, [trace.last(steps) for trace in self.traces])
+
+    def kept(self, steps: int) -> "_Traces":
+        return _Traces(self.layer, [trace.kept(steps) for trace in self.traces])
+
+    def cut(self) -> "_Traces":
+        traces = [trace.cut() for trace in self.traces]
+        return self if traces == self.traces else _Traces(self.layer, traces)
+
+    def sources(self) -> list[Tensor]:
+        return unique(source for trace in self.traces for source in trace.sources())
+
+    def pull(
+        self, dy: Cotangents, dstate: Sequence[Cotangents], window: int | None, need_dx: bool, into: Gradients
+    ) -> Pull:
+        before: list[Cotangents] = []
+        for i, (stage, own) in reversed(list(enumerate(self.layer.shares(dstate)))):
+            dy, entering = self.traces[i].pull(dy, own, window if stage.stateful else None, need_dx or i > 0, into)
+            before[:0] = entering
+        return Pull(dy, before)
+
+    def scrub(self) -> None:
+        for trace in self.traces:
+            trace.scrub()
+
+    def export(self) -> Nest:
+        return {"stages": [trace.export() for trace in self.traces]}
+
+
+class Revealing(Layer):
+    """A layer whose output is ``(y, every step's state)``, the states as ``[time, batch, ...]`` too."""
+
+    def __init__(self, inner: Layer) -> None:
+        super().__init__(inner.modules, inner.initial, inner.batch_dims)
+        self.inner, self.stateful = inner, inner.stateful
+
+    def run(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
+        y, states = self.inner.run_all(x, state, masks)
+        return (y, self.swap_axes(states)), tree_map(lambda leaf: leaf[-1], states)
+
+    def swap_axes(self, states: States) -> States:
+        """To the output's layout, and back."""
+        return self.map_rows(lambda dim, leaf: leaf.transpose(1, dim + 1) if leaf.ndim > dim + 1 else leaf, states)
+
+    def check_pieces(self, masks: Masks, in_time: bool) -> None:
+        self.inner.check_pieces(masks, in_time)

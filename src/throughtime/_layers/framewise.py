@@ -1,0 +1,216 @@
+"""Stateless modules, applied to every frame."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .._memory.budget import DEFAULT, Plan, parse_count, parse_memory, require
+from .._nest import Nest, as_tensors, describe, gather, leaves, nbytes, needs_gradient, tree_map
+from .attach import refuse_transforms, transformed
+from .bounded import Budget, hold
+from .checkpoint import Job, checkpointed
+from .eager import eager
+from .grid import Grid
+from .inputs import as_mask, leading_shape
+from .layer import Layer, States, device_of, moved, pieces_of, refuse_mixing
+from .masks import Masks, fill, select
+from .watch import watching
+
+
+class Framewise(nn.Module):
+    """Applies a stateless module to every frame of a sequence, alone or as a layer.
+
+    With a bound it keeps only its input, and recomputes piece by piece in the backward pass: one more forward pass
+    buys memory that does not grow with the length, whatever loss follows. If the loss is a sum over frames,
+    `framewise_loss` needs no second pass.
+
+    Args:
+        module: Takes frames ``[n, ...]`` and returns ``[n, ...]``, as tensors or nests of them.
+        chunk_size: The most frames that `module` sees at once.
+        memory: A bound on what a piece keeps and needs, in bytes or as text such as ``"256MiB"``.
+        batched: Whether inputs are ``[time, batch, ...]``, or else ``[time, ...]``.
+        batch_first: The layout, when used as a layer. Alone, either order of the two axes works.
+
+    Example:
+        >>> encoder = tt.Framewise(nn.Conv2d(3, 8, 3), chunk_size=16)
+        >>> encoder(torch.randn(50, 2, 3, 9, 9)).shape
+        torch.Size([50, 2, 8, 7, 7])
+    """
+
+    def __init__(
+        self,
+        module: Callable[[Nest], Nest],
+        chunk_size: int | None = None,
+        memory: int | str | None = None,
+        batched: bool = True,
+        *,
+        batch_first: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(module):
+            raise TypeError(f"module must be callable, but got {type(module).__name__}.")
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            raise TypeError(
+                f"{type(self).__name__} is for modules with no state, and would run this {type(module).__name__} across "
+                "the frames. Give it bare as a layer; to freeze it, call requires_grad_(False)."
+            )
+        self.chunk_size = None if chunk_size is None else parse_count("chunk_size", chunk_size)
+        self.memory = parse_memory(memory)
+        self.module, self.batched, self.batch_first = module, batched, batch_first
+        self._budget = Budget(self.memory or DEFAULT)
+
+    @eager
+    def forward(self, x: Nest, mask: Tensor | None = None) -> Nest:
+        """The module's output for each frame. Frames outside `mask` are not run, and give zeros."""
+        x = as_tensors(x)
+        layout = "[time, batch, ...]" if self.batched else "[time, ...]"
+        shape = leading_shape(x, 1 + self.batched, "the input", layout)
+        if mask is not None:
+            mask = as_mask(mask, shape, "mask", layout.replace(", ...", ""))
+            refuse_mixing([self], "padding")
+        grid = Grid(shape, None if mask is None else mask.flatten().nonzero()[:, 0])
+        device = device_of([self]) or leaves(x)[0].device
+        if (self.chunk_size or self.memory) and grid.count > 1:
+            job = Job(
+                lambda _, frames, state: (self._apply_to(frames), state), x, None, grid, [self], device, self._what
+            )
+            if (length := self._length(job)) < grid.count:
+                refuse_mixing([self], "running it in pieces")
+                return self._in_pieces(job, length)
+        return self._over(x, grid, device, max(1, grid.count))
+
+    @property
+    def _what(self) -> str:
+        return f"a bounded {type(self).__name__}"
+
+    def _length(self, job: Job) -> int:
+        """The frames in a piece."""
+        length = self.chunk_size or job.grid.count
+        if self.memory is None or (self._lenient and transformed()):
+            return length
+        cost, _ = self._budget.measure(job)
+        if not self._lenient:
+            require(self.memory, cost.of(1), "one frame")
+        return max(1, min(length, cost.most_steps(self.memory)))
+
+    _lenient = False  # whether the bound is a default, which gives way to a single frame that needs more
+
+    def _in_pieces(self, job: Job, length: int) -> Nest:
+        watch = watching()
+        if watch is not None and watch.lasting and torch.is_grad_enabled():
+            return self._over(job.x, job.grid, job.device, length)  # a window's history is kept whole
+        refuse_transforms(self._what)
+        if watch is not None and torch.is_grad_enabled():
+            hold(self._budget.measure(job)[0].of(length) + nbytes(job.x))
+        return checkpointed(job, Plan(length, job.grid.count))[0]
+
+    def _over(self, x: Nest, grid: Grid, device: torch.device, length: int) -> Nest:
+        """Under plain autograd."""
+        frames = tree_map(lambda leaf: leaf.flatten(0, len(grid.shape) - 1), x)
+        chosen = grid.chosen
+        if chosen is not None and not len(chosen):
+            # One harmless frame gives the output's form, and the weights the zero gradient that DDP waits for.
+            none = torch.zeros(1, dtype=torch.bool, device="cpu")
+            y = self._apply_to(fill(none, moved(tree_map(lambda leaf: leaf[:1], frames), device), 0))
+            return tree_map(lambda leaf: leaf.expand(*grid.shape, *leaf.shape[1:]).clone(), select(none, y, None, 0))
+        frames = moved(frames if chosen is None else tree_map(lambda leaf: leaf[chosen], frames), device)
+        if length >= grid.count:
+            y = self._apply_to(frames)
+        else:
+            sizes = [min(length, grid.count - start) for start in range(0, grid.count, length)]
+            y = gather(torch.cat, [self._apply_to(tree_map(Tensor.clone, part)) for part in pieces_of(frames, sizes)])
+
+        def spread(leaf: Tensor) -> Tensor:
+            if chosen is not None:
+                leaf = leaf.new_zeros(math.prod(grid.shape), *leaf.shape[1:]).index_put((chosen,), leaf)
+            return leaf.unflatten(0, grid.shape)
+
+        return tree_map(spread, y)
+
+    def _apply_to(self, frames: Nest) -> Nest:
+        count = len(leaves(frames)[0])
+        y = self.module(frames)
+        if not leaves(y) or any(leaf.shape[:1] != (count,) for leaf in leaves(y)):
+            raise ValueError(
+                f"{type(self.module).__name__} got {count} frames and returned {describe(y)}. "
+                "It must return tensors with one entry for each frame on their first axis."
+            )
+        return y
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in ("chunk_size", "memory") if getattr(self, name))
+
+
+class Frozen(Framewise):
+    """`Framewise` for a pretrained module that must not learn or move: bounded, frozen and in eval mode.
+
+    Its output has no history, so it can be computed once and reused in every epoch, unless the input needs a gradient,
+    which then passes through. With neither bound given, pieces are sized to 128MiB, one frame at least.
+
+    Example:
+        >>> features = tt.Frozen(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))).train()
+        >>> features(torch.randn(50, 2, 3, 9, 9)).requires_grad, features.module.training
+        (False, False)
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        chunk_size: int | None = None,
+        memory: int | str | None = None,
+        batched: bool = True,
+        *,
+        batch_first: bool | None = None,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"Frozen needs an nn.Module, whose weights it can find, but got {type(module).__name__}.")
+        lenient = chunk_size is None and memory is None
+        super().__init__(module, chunk_size, DEFAULT if lenient else memory, batched, batch_first=batch_first)
+        self._lenient = lenient
+        self._freeze()
+
+    def _freeze(self) -> None:
+        module: Any = self.module
+        if any(part.training for part in module.modules()):
+            module.eval()
+        for parameter in module.parameters():
+            if parameter.requires_grad:
+                parameter.requires_grad, parameter.grad = False, None
+
+    def train(self, mode: bool = True) -> Self:
+        """Leaves the module in eval mode."""
+        self.training = mode
+        self._freeze()
+        return self
+
+    @eager
+    def forward(self, x: Nest, mask: Tensor | None = None) -> Nest:
+        """The module's output for each frame. Frames outside `mask` are not run, and give zeros."""
+        self._freeze()
+        with nullcontext() if needs_gradient(x) else torch.no_grad():
+            return super().forward(x, mask)
+
+
+class Stateless(Layer):
+    """A `Framewise` among the layers."""
+
+    stateful = False
+    owns_state = True
+
+    def __init__(self, module: Framewise) -> None:
+        if not module.batched:
+            raise ValueError("As a layer, Framewise and Frozen get [time, batch, ...]. Drop batched=False.")
+        if isinstance(module, Frozen):
+            module._freeze()  # before anything looks at modes or at which weights learn
+        super().__init__([module], [None], [0])
+
+    def run(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
+        return self.modules[0](x) if masks.real is None else self.modules[0](x, masks.real), [None]
+
+    def check_state(self, state: States, batch: int, name: str) -> None:
+        if state[0] is not None:
+            raise ValueError(f"A stateless layer's entry in {name} must be None, but got {describe(state[0])}.")

@@ -1,0 +1,63 @@
+"""Checks of what users pass in: inputs, masks and rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._nest import Nest, describe, leaves
+
+
+def leading_shape(x: Nest, axes: int, name: str, layout: str) -> tuple[int, ...]:
+    """The first `axes` sizes, which all tensors of `x` must share."""
+    tensors = leaves(x)
+    if not tensors:
+        raise TypeError(f"{name} must be a tensor or a nest of tensors, but got {type(x).__name__}.")
+    shape = tuple(tensors[0].shape[:axes])
+    if len(shape) < axes or any(tensor.shape[:axes] != shape for tensor in tensors[1:]):
+        raise ValueError(f"Every tensor of {name} must be {layout}, with the same sizes there, but got {describe(x)}.")
+    return shape
+
+
+def as_mask(value: Any, shape: tuple[int, ...], name: str, layout: str) -> Tensor:
+    """A bool tensor of our own on the CPU, from bools or from zeros and ones."""
+    mask = torch.as_tensor(value, device="cpu").detach()
+    if mask.shape != shape:
+        raise ValueError(f"{name} must be {layout}, here {list(shape)}, but got shape {list(mask.shape)}.")
+    if mask.dtype is torch.bool:
+        return mask.clone()
+    ones = mask == 1
+    if not (valid := ones | (mask == 0)).all():
+        raise ValueError(f"{name} must hold only bools, or zeros and ones, but has {mask[~valid][0].item()}.")
+    return ones
+
+
+def as_lengths(value: Any, steps: int, batch: int) -> Tensor:
+    lengths = torch.as_tensor(value, device="cpu").detach()
+    if lengths.shape != (batch,) or lengths.dtype is torch.bool:
+        raise ValueError(
+            f"lengths must hold a number of steps for each of the {batch} rows, "
+            f"but got {lengths.dtype} of shape {list(lengths.shape)}."
+        )
+    whole = lengths.long()
+    if (wrong := (whole != lengths) | (whole < 0) | (whole > steps)).any():
+        raise ValueError(
+            f"lengths must be whole numbers from 0 to {steps}, the steps of this call, but has "
+            f"{lengths[wrong][0].item()}. For a piece of longer sequences, pass (lengths - done).clamp(0, {steps})."
+        )
+    return whole
+
+
+def as_rows(value: Any, batch: int) -> Tensor:
+    """Indices from a slice, from indices, or from a mask of bools, bytes or floats."""
+    if isinstance(value, slice):
+        return torch.arange(batch, device="cpu")[value]
+    rows = torch.as_tensor(value, device="cpu")
+    if rows.numel() and (rows.dtype in (torch.bool, torch.uint8) or rows.is_floating_point()):
+        return as_mask(rows, (batch,), "A mask of rows", "[batch]").nonzero()[:, 0]
+    if rows.ndim > 1:
+        raise ValueError(f"rows must be a list of indices or a [batch] mask, but got shape {list(rows.shape)}.")
+    rows = rows.reshape(-1).long()
+    if (wrong := (rows < -batch) | (rows >= batch)).any():
+        raise IndexError(f"Row {rows[wrong][0].item()} is out of range for a batch of {batch}.")
+    return rows % max(batch, 1)

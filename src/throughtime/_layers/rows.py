@@ -1,0 +1,61 @@
+"""Starts and padding around a recurrent function that knows nothing of them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._nest import Nest, gather, tree_map
+from .layer import pieces_of, steps_of
+from .masks import Masks, fill, select
+
+
+class Rows(NamedTuple):
+    """A function ``(x, state) -> (y, state)`` that always runs on all rows, as it may close over some of its own."""
+
+    call: Callable[[Nest, Nest], tuple[Nest, Nest]]
+    first: Callable[[Nest], Nest]  # the start state for an input, or None if only `call` knows it
+    state_dim: int  # the batch axes
+    input_dim: int
+
+    def run(self, x: Nest, state: Nest, new: Tensor | None, real: Tensor | None) -> tuple[Nest, Nest]:
+        """Start the rows `new` afresh, and pass over those outside `real`."""
+        if real is not None:
+            x = fill(real, x, self.input_dim)
+        if state is None:
+            state, new = self.first(x), None
+        elif new is not None and (first := self.first(x)) is not None:
+            state, new = select(new, first, state, self.state_dim), None
+        if new is not None:
+            y, after = self._both(x, state, new, ~new if real is None else real & ~new)
+        else:
+            y, after = self.call(x, state if real is None else fill(real, state, self.state_dim))
+        if real is None:
+            return y, after
+        return select(real, y, None, self.input_dim), select(real, after, state, self.state_dim)
+
+    def _both(self, x: Nest, state: Nest, new: Tensor, going: Tensor) -> tuple[Nest, Nest]:
+        """What a state of None means is the function's secret, so the rows that start get a call of their own."""
+        if not going.any():
+            return self.call(x, None)
+        y, after = self.call(tree_map(Tensor.clone, x), fill(going, state, self.state_dim))
+        new_y, new_after = self.call(x, None)
+        return select(new, new_y, y, self.input_dim), select(new, new_after, after, self.state_dim)
+
+    def over(self, x: Nest, state: Nest, masks: Masks) -> tuple[Nest, Nest]:
+        """For a function of many steps: one call for each stretch."""
+        if masks.blank:
+            return self.run(x, state, None, None)
+        stretches = list(masks.stretches(steps_of(x)))
+        outputs = []
+        pieces = pieces_of(x, [steps.stop - steps.start for steps, _, _ in stretches])
+        for piece, (_, new, real) in zip(pieces, stretches, strict=True):
+            y, state = self.run(piece, state, new, real)
+            outputs.append(y)
+        return gather(torch.cat, outputs), state
+
+
+def widened(initial: Nest, batch: int, dim: int) -> Nest:
+    """A start state of one row, repeated."""
+    return tree_map(lambda leaf: leaf.repeat([batch if axis == dim else 1 for axis in range(leaf.ndim)]), initial)

@@ -1,0 +1,159 @@
+"""Watches the torch calls of a user's function while its graph is captured."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+
+from .._nest import leaves
+
+
+class _Context(threading.local):
+    watch: "Watch | None" = None
+    known: frozenset[int] = frozenset()
+
+
+_context = _Context()
+
+
+def watching() -> "Watch | None":
+    return _context.watch
+
+
+def localise(tensor: Tensor) -> Tensor:
+    """`tensor` as the capture in progress sees it. Custom autograd Functions bypass the watch, so ours call this."""
+    if _context.watch is None:
+        return tensor
+    with torch._C.DisableTorchFunction():
+        return _context.watch.stand_in(tensor)
+
+
+@contextmanager
+def outside(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Declare that `tensors` predate every capture in the block.
+
+    Autograd numbers its nodes per thread, and a device's backward pass has its own: there, numbers alone could mislead.
+    """
+    before = _context.known
+    _context.known = before | {id(tensor) for tensor in tensors}
+    try:
+        yield
+    finally:
+        _context.known = before
+
+
+def address(tensor: Tensor) -> int:
+    """Identifies a tensor's storage; zero for the kinds that have none."""
+    plain = tensor.layout is torch.strided and not torch._is_functional_tensor(tensor)
+    return tensor.untyped_storage()._cdata if plain else 0
+
+
+class Watch(TorchFunctionMode):
+    """Swaps each outer tensor that has a graph for a leaf, so that a pull stops there and leaves that graph alone."""
+
+    def __init__(self, lasting: bool) -> None:
+        super().__init__()
+        self.lasting = lasting  # whether the graph may be pulled after the weights have changed
+        self.first = torch.autograd._get_sequence_nr()
+        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        outer, _context.watch = _context.watch, self
+        try:
+            with self:
+                yield
+        finally:
+            _context.watch = outer
+
+    def made(self, node: Node) -> bool:
+        return self.first <= node._sequence_nr() < torch.autograd._get_sequence_nr()
+
+    def stand_in(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            node = value.grad_fn
+            if node is None or (self.made(node) and id(value) not in _context.known):
+                return value
+            if id(value) not in self.stand_ins:
+                with torch._C.DisableTorchFunction():  # an enclosing watch must not see this as a use
+                    self.stand_ins[id(value)] = (value, value.detach().requires_grad_())
+            return self.stand_ins[id(value)][1]
+        if isinstance(value, tuple | list):
+            swapped = [self.stand_in(item) for item in value]
+            if any(new is not old for new, old in zip(swapped, value, strict=True)):
+                return swapped if isinstance(value, list) else tuple(swapped)
+        return value
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        swap = self.stand_in
+        named = {name: swap(value) for name, value in kwargs.items()} if kwargs else {}
+        return self.call(func, [swap(value) for value in args], named)
+
+    def call(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def saw_saved(self, tensor: Tensor) -> None:
+        """Autograd keeps `tensor` for the backward pass."""
+
+    def saw_made(self, result: Any) -> None:
+        """The function has made the tensors of `result`."""
+
+    def saw_held(self, size: int) -> None:
+        """A bounded call inside the function holds `size` bytes that autograd does not know of."""
+
+
+class Meter(Watch):
+    """A watch that also measures what the function keeps, and the largest tensor that it makes."""
+
+    def __init__(self, lasting: bool = False, on_mixing: Callable[[], Exception] | None = None) -> None:
+        super().__init__(lasting)
+        self.largest = 0
+        self.half = False  # whether anything was computed in float16
+        self._on_mixing = on_mixing
+        self._counter: Tensor | None = None
+        self._held = 0
+        self._kept: dict[int, int] = {}
+        self._fresh: set[int] = set()
+        self._older = {0}
+
+    @property
+    def kept(self) -> int:
+        return self._held + sum(self._kept.values())
+
+    def call(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if self._on_mixing is not None and func in (F.batch_norm, torch.batch_norm):
+            if kwargs.get("training", len(args) > 5 and args[5]):
+                if self._counter is not None:
+                    self._counter.sub_(1)  # BatchNorm counted this batch just before; a refused call leaves no mark
+                raise self._on_mixing()
+        elif func is Tensor.add_ and args[0].ndim == 0 and args[0].dtype is torch.long:
+            self._counter = args[0]
+        self._older |= {address(tensor) for tensor in leaves([args, kwargs])} - self._fresh
+        result = func(*args, **kwargs)
+        self.saw_made(result)
+        return result
+
+    def saw_made(self, result: Any) -> None:
+        for tensor in leaves(result):
+            self.half |= tensor.dtype is torch.float16
+            if (key := address(tensor)) not in self._older:
+                self._fresh.add(key)
+                self.largest = max(self.largest, tensor.untyped_storage().nbytes())
+
+    def saw_held(self, size: int) -> None:
+        self._held += size
+
+    def saw_saved(self, tensor: Tensor) -> None:
+        base = tensor if tensor._base is None else tensor._base
+        if not isinstance(base, torch.nn.Parameter) and (key := address(tensor)) not in self._older:
+            self._kept[key] = tensor.untyped_storage().nbytes()

@@ -1,0 +1,120 @@
+"""The wrappers that say how a module of the user's is called."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .._memory.budget import parse_count
+from .._nest import Nest, describe, tree_map
+
+
+class Recurrent(nn.Module):
+    """What `Cell` and `Multistep` share."""
+
+    def __init__(self, module: Callable[..., Any], init: Callable[[Nest], Nest] | None, batch_dim: int) -> None:
+        super().__init__()
+        for name, value in (("module", module), ("init", init or len)):
+            if not callable(value):
+                raise TypeError(f"{name} must be callable, but got {type(value).__name__}.")
+        self.module = module
+        self.init = init
+        self.batch_dim = parse_count("batch_dim", batch_dim, 0)
+
+    def _pair(self, result: Any, advice: str) -> tuple[Nest, Nest]:
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"{type(self).__name__} expects {type(self.module).__name__} to return (output, state), "
+                f"but got {describe(result)}. {advice}"
+            )
+        return result[0], result[1]
+
+
+class Cell(Recurrent):
+    """A layer from a module that takes one step.
+
+    Use it for any hand-written cell. It costs a Python call per step; give stock cells such as ``nn.LSTMCell`` bare, and
+    they run fused.
+
+    Args:
+        module: Called as ``module(x_t, state)``. It returns ``(y_t, state)``, or with `output` the state alone.
+            All that it carries from step to step must be in the state.
+        output: Gives ``y_t`` from the new state.
+        init: Gives the state that a sequence starts from, given its first ``x_t``. Without it `module` gets ``None``,
+            and a step where only some rows start is evaluated twice.
+        batch_dim: The axis on which each tensor of the state has its batch.
+
+    Example:
+        >>> class Leaky(nn.Module):
+        ...     def forward(self, x_t, h):
+        ...         return 0.5 * h + x_t
+        >>> cell = tt.Cell(Leaky(), output=lambda h: h, init=torch.zeros_like)
+        >>> tt.unroll(cell, torch.ones(3, 1, 1))[0].flatten()
+        tensor([1.0000, 1.5000, 1.7500])
+    """
+
+    def __init__(
+        self,
+        module: Callable[..., Any],
+        output: Callable[[Nest], Nest] | None = None,
+        *,
+        init: Callable[[Nest], Nest] | None = None,
+        batch_dim: int = 0,
+    ) -> None:
+        super().__init__(module, init, batch_dim)
+        if output is not None and not callable(output):
+            raise TypeError(f"output must be a function of the state, but got {type(output).__name__}.")
+        if output is None and getattr(type(module), "forward", None) is nn.LSTMCell.forward:
+            raise TypeError(
+                "nn.LSTMCell returns (h, c), which Cell would read as (output, state). "
+                "Give the cell bare, or pass output=lambda state: state[0]."
+            )
+        self.output = output
+
+    def forward(self, x_t: Nest, state: Nest = None) -> tuple[Nest, Nest]:
+        """One step: ``(y_t, state)``."""
+        if state is None and self.init is not None:
+            state = self.init(x_t)
+        result = self.module(x_t, state)
+        if self.output is not None:
+            return self.output(result), result
+        return self._pair(result, "If it returns the state alone, pass output=, a function from the state to y_t.")
+
+
+class Multistep(Recurrent):
+    """A layer from a module that takes many steps at once.
+
+    Use it for a module with its own time loop or scan. It must be causal, and give the same result however its input is
+    cut in time: it is called on stretches between starts, on pieces under ``memory``, and on single steps in a window.
+
+    Args:
+        module: Called as ``module(x, state)`` with ``x`` as ``[time, batch, ...]``. It returns ``(y, state)``.
+        init: Gives the state that a sequence starts from, given its first ``x_t``. Without it `module` gets ``None``.
+        batch_dim: The axis on which each tensor of the state has its batch: 0, or 1 for a subclass of ``nn.LSTM``,
+            ``nn.GRU`` or ``nn.RNN``.
+
+    Example:
+        >>> class Total(nn.Module):
+        ...     def forward(self, x, total):
+        ...         y = x.cumsum(0) + total
+        ...         return y, y[-1]
+        >>> layer = tt.Multistep(Total(), init=torch.zeros_like)
+        >>> tt.unroll(layer, torch.ones(4, 1), starts=torch.tensor([[0], [0], [1], [0]]))[0].flatten()
+        tensor([1., 2., 1., 2.])
+    """
+
+    def __init__(
+        self, module: Callable[..., Any], *, init: Callable[[Nest], Nest] | None = None, batch_dim: int | None = None
+    ) -> None:
+        super().__init__(module, init, int(isinstance(module, nn.RNNBase)) if batch_dim is None else batch_dim)
+        if getattr(module, "batch_first", False) or getattr(module, "bidirectional", False):
+            raise ValueError(
+                f"Multistep calls its module time first and carries its state forward, but this {type(module).__name__} "
+                "is batch_first or bidirectional. Build it without, and pass batch_first=True to unroll or Stateful."
+            )
+
+    def forward(self, x: Nest, state: Nest = None) -> tuple[Nest, Nest]:
+        """Many steps: ``(y, state)``."""
+        if state is None and self.init is not None:
+            state = self.init(tree_map(lambda leaf: leaf[0], x))
+        return self._pair(self.module(x, state), "A module with no state goes in tt.Framewise.")

@@ -1,0 +1,104 @@
+"""Memory bounds, and how many steps fit in one."""
+
+import math
+import re
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from .schedule import evaluations
+
+DEFAULT = 128 * 2**20
+
+_UNITS = {"": 1, "b": 1}
+_UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
+_UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
+
+
+def parse_memory(memory: int | float | str | None) -> int | None:
+    """A bound in bytes, from a number or from text such as ``"256MiB"``."""
+    if memory is None:
+        return None
+    if isinstance(memory, bool) or not isinstance(memory, str | Real):
+        raise TypeError(f"memory must be a number of bytes or text such as '256MiB', but got {memory!r}.")
+    size = math.nan if isinstance(memory, str) else float(memory)
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", str(memory).lower())
+    if isinstance(memory, str) and match and match[2] in _UNITS:
+        size = float(match[1]) * _UNITS[match[2]]
+    if not 1 <= size < math.inf:
+        raise ValueError(
+            f"memory must be a positive size, but got {memory!r}. "
+            "Give bytes, or text such as '256MiB' (units: B, kB, MB, GB, TB, KiB, MiB, GiB, TiB)."
+        )
+    return int(size)
+
+
+def parse_count(name: str, count: int, least: int = 1) -> int:
+    """A whole number of steps or frames."""
+    if isinstance(count, bool) or not isinstance(count, Integral):
+        raise TypeError(f"{name} must be a whole number, but got {count!r}.")
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, but got {count}.")
+    return int(count)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The bytes that a piece of ``n`` steps needs: ``fixed + n * step``.
+
+    `bookkeeping` is autograd's own share of each step. It shortens pieces, but never makes a bound too small for one.
+    """
+
+    fixed: int
+    step: int
+    bookkeeping: int = 0
+
+    def of(self, steps: int) -> int:
+        return self.fixed + steps * self.step + (steps - 1) * self.bookkeeping
+
+    def most_steps(self, memory: int) -> int:
+        """The longest piece within `memory`, or zero."""
+        return max(0, (memory - self.fixed + self.bookkeeping) // max(1, self.step + self.bookkeeping))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Pieces of `length` steps, with at most `slots` checkpoints alive."""
+
+    length: int
+    slots: int
+
+
+def require(memory: int, least: int, reason: str) -> None:
+    """Refuse a bound that is below `least`."""
+    if memory < least:
+        raise ValueError(
+            f"The memory bound is too small: this call needs at least {least} bytes, for {reason}. "
+            f"Pass memory={least} or more (it was {memory}), or use a smaller batch."
+        )
+
+
+def plan(steps: int, cost: Cost, checkpoint: int, memory: int, reason: str) -> Plan:
+    """The cut of `steps` that recomputes least within `memory`, given the bytes of one checkpoint."""
+    if cost.of(steps) <= memory:
+        return Plan(steps, 1)
+    # Fewer checkpoints than this would fit too, but the time would grow as a power of the length.
+    fewest = (steps - 1).bit_length()
+    require(memory, min(cost.of(steps), cost.of(1) + fewest * checkpoint), reason)
+
+    longest = cost.most_steps(memory - fewest * checkpoint)
+    leanest = math.isqrt(steps * checkpoint // max(1, cost.step + cost.bookkeeping))
+    lengths = {int(longest * 0.8**i) for i in range(64)} | {1, leanest, leanest + 1}
+    plans = [Plan(n, (memory - cost.of(n)) // max(1, checkpoint)) for n in lengths if 1 <= n <= longest]
+
+    def effort(option: Plan) -> tuple[float, int]:
+        pieces = -(-steps // option.length)
+        once = option.slots >= pieces - 1
+        return (0.0 if once else evaluations(pieces, option.slots) / pieces, -option.length)
+
+    return min(plans, key=effort)
+
+
+def piece(index: int, steps: int, length: int) -> slice:
+    """The steps of a piece. The short one comes first, as the last piece is the one that is never recomputed."""
+    start = index * length - (-steps % length)
+    return slice(max(start, 0), start + length)

@@ -1,0 +1,197 @@
+"""A loss over frames whose activations never exist all at once."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._layers.attach import Cotangents, Gradients, attach, keeps_graph, refuse_transforms, unique
+from .._layers.bounded import hold
+from .._layers.eager import eager
+from .._layers.graph import Graph, as_leaf, capture
+from .._layers.grid import Grid, Scattered
+from .._layers.inputs import as_mask, leading_shape
+from .._layers.layer import device_of, mixing_error
+from .._layers.watch import Meter
+from .._memory.budget import DEFAULT, Cost, parse_count, parse_memory, require
+from .._nest import Nest, as_tensors, describe, leaves, nbytes, tree_map
+
+
+@eager
+def framewise_loss(
+    fn: Callable[..., Tensor],
+    outputs: Nest,
+    *targets: Nest,
+    mask: Any = None,
+    reduction: str = "mean",
+    chunk_size: int | None = None,
+    memory: int | str | None = None,
+    batch_first: bool = False,
+    batched: bool = True,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """A loss that is a sum over frames, through a network too big to keep for all of them.
+
+    Each piece of frames is run and backpropagated once, at once, so this takes no more time than the plain loss. All
+    that `fn` uses, closures included, gets its gradient when the result's own backward pass runs. Second derivatives
+    are refused.
+
+    Args:
+        fn: Called as ``fn(frames, *targets)`` on ``[n, ...]``. It returns unreduced losses ``[n, ...]``.
+        outputs: ``[time, batch, ...]``, a tensor or a nest.
+        *targets: The same. They may be memory-mapped arrays or lie on another device.
+        mask: ``[time, batch]``. Frames outside it are not run, and may hold NaN.
+        reduction: ``"mean"`` over the unmasked elements (zero if there are none), or ``"sum"``.
+        chunk_size: The most frames in a piece.
+        memory: A bound on what a piece needs. With neither bound, pieces are sized to 128MiB, one frame at least.
+        batch_first: Whether the two leading axes are ``[batch, time]``, in the mask too.
+        batched: False for inputs and mask with a time axis alone.
+        device: Where pieces are run: by default where `fn` has its weights, or else where `outputs` are.
+
+    Returns:
+        A scalar, in float32 or wider.
+
+    Example:
+        >>> critic = nn.Conv2d(3, 8, 3).requires_grad_(False)
+        >>> painted, clip = torch.randn(50, 2, 3, 9, 9, requires_grad=True), torch.randn(50, 2, 3, 9, 9)
+        >>> loss = tt.framewise_loss(lambda a, b: (critic(a) - critic(b)).square(), painted, clip, chunk_size=8)
+        >>> loss.backward()
+    """
+    refuse_transforms("framewise_loss")
+    if reduction not in ("mean", "sum"):
+        raise ValueError(
+            f"reduction must be 'mean' or 'sum', but got {reduction!r}. For each frame's loss use Framewise."
+        )
+    most = None if chunk_size is None else parse_count("chunk_size", chunk_size)
+    bound = parse_memory(memory)
+    layout = "[time]" if not batched else "[batch, time]" if batch_first else "[time, batch]"
+    args = as_tensors((outputs, *targets))
+    leading_shape(args[0], 0, "outputs", layout)
+    shape = leading_shape(args, 1 + batched, "outputs and targets", layout.replace("]", ", ...]"))
+    grid = Grid(shape, None if mask is None else as_mask(mask, shape, "mask", layout).flatten().nonzero()[:, 0])
+    home = device or device_of([fn] if isinstance(fn, nn.Module) else []) or leaves(args)[0].device
+    sums = _Sums(fn, args, grid, torch.device(home))
+    if not grid.count:
+        sums.add_nothing()
+    sizer = _Sizer(most, bound)
+    while sums.done < grid.count:
+        sums.add(min(sizer.length, grid.count - sums.done), sizer)
+    return sums.loss(reduction)
+
+
+class _Sizer:
+    """The length of the next piece, from what the first pieces really needed."""
+
+    def __init__(self, most: int | None, memory: int | None) -> None:
+        self.most, self.strict = most, memory is not None
+        self.memory = DEFAULT if most is None and memory is None else memory
+        self.length = 1 if self.memory is not None else most or 1
+        self.single: Cost | None = None
+
+    def learn(self, cost: Cost, frames: int) -> None:
+        if self.memory is None:
+            return
+        if not self.strict:  # the weights' gradients alone may exceed a default, and shorter pieces would not help
+            cost = Cost(0, cost.step)
+        if self.single is None:
+            self.single = cost
+            if self.strict:
+                require(self.memory, cost.of(1), "one frame")
+        elif frames > 1:  # two lengths tell a frame's share from what every piece needs, such as casts of weights
+            step = max(1, (frames * cost.step - self.single.step) // (frames - 1))
+            cost = Cost(cost.fixed + max(0, self.single.step - step), step)
+        fits = max(1, Cost(cost.fixed, cost.step).most_steps(self.memory))
+        self.length = min(fits, self.most or fits)
+
+
+class _Sums:
+    """The total loss so far, and its gradients."""
+
+    def __init__(self, fn: Callable[..., Tensor], args: Nest, grid: Grid, device: torch.device) -> None:
+        self.fn, self.args, self.grid, self.device = fn, args, grid, device
+        self.inputs = leaves(args)
+        self.dx, self.into = Scattered(grid, self.inputs, widen=True), Gradients()
+        self.sources: list[Tensor] = []
+        self.total = torch.zeros((), device=device)
+        self.done = self.elements = 0
+        self.headroom = 2.0**10  # the size that a float16 piece's mean loss is scaled to
+
+    def run(self, frames: Nest, count: int) -> tuple[Tensor, Graph, Meter]:
+        whole = count == math.prod(self.grid.shape) and self.grid.count > 0
+        meter = Meter(on_mixing=None if whole else lambda: mixing_error("BatchNorm", "a loss in pieces or with a mask"))
+        losses, graph = capture(self.fn, frames, meter)
+        if not isinstance(losses, Tensor) or losses.shape[:1] != (count,):
+            raise ValueError(
+                f"fn got {count} frame(s) and returned {describe(losses)}. It must return unreduced losses [n, ...], "
+                "as a mean of means is wrong: pass reduction='none' to the loss, and keep the first axis."
+            )
+        self.sources = unique([*self.sources, *(source for source, _ in graph.sources)])
+        return losses.detach(), graph, meter
+
+    def add(self, count: int, sizer: _Sizer) -> None:
+        piece = slice(self.done, self.done + count)
+        losses, graph, meter = self.run(self.grid.take(self.args, piece, self.device), count)
+        sizer.learn(graph.cost(meter, count), count)
+        self.total = self.total + losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+        self.done, self.elements = piece.stop, self.elements + losses.numel()
+        if meter.half:
+            found = self.pull_scaled(losses, graph)
+        else:
+            found = graph.pull([losses.new_ones(()).expand_as(losses)], self.into, retain=False)
+        for index, gradient in enumerate(found):
+            self.dx.add(index, piece, gradient)
+
+    def pull_scaled(self, losses: Tensor, graph: Graph) -> Cotangents:
+        """Float16 has a narrow range and the caller's scale is not known yet, so each piece finds its own."""
+        size = losses.float().abs().mean().item()
+        sources = [source for source, _ in graph.sources]
+        while True:
+            exponent = round(math.log2(self.headroom / size)) if 0 < size < math.inf else 0
+            scale, own = 2.0 ** max(-14, min(exponent, 15 if losses.dtype is torch.float16 else 60)), Gradients()
+            found = graph.pull([losses.new_full((), scale).expand_as(losses)], own)
+            scaled = [*found, *own.of(sources)]
+            values = [(g.coalesce().values() if g.is_sparse else g) for g in scaled if g is not None]
+            if not 0 < size < math.inf or exponent <= -14 or all(each.isfinite().all() for each in values):
+                break
+            self.headroom = scale * size / 16
+        if exponent <= -14:
+            self.headroom = 2.0**10  # no scale helps this piece, which says nothing of the next
+        plain = [None if g is None else g.to(torch.promote_types(g.dtype, torch.float32)) / scale for g in scaled]
+        for source, gradient in zip(sources, plain[len(found) :], strict=True):
+            self.into.add(source, gradient)
+        return plain[: len(found)]
+
+    def add_nothing(self) -> None:
+        """With no frame to run, a made-up one finds the weights that DDP waits for a gradient of."""
+        axes = len(self.grid.shape)
+
+        def made_up(leaf: Tensor) -> Tensor:
+            return as_leaf(leaf.new_full((1, *leaf.shape[axes:]), 0.5, device=self.device), False)
+
+        losses = self.run(tree_map(made_up, self.args), 1)[0]
+        self.total = self.total.to(torch.promote_types(losses.dtype, torch.float32))
+        for source in self.sources:
+            self.into.add(source, torch.zeros_like(source))
+        self.dx.wholes = [torch.zeros_like(leaf) if leaf.requires_grad else None for leaf in self.inputs]
+
+    def loss(self, reduction: str) -> Tensor:
+        count = max(1, self.elements) if reduction == "mean" else 1
+        dx, rest = self.dx.wholes, self.into.of(self.sources)
+        hold(nbytes([dx, rest]))
+
+        def pull(cotangents: Cotangents) -> Cotangents:
+            if cotangents[0] is None:
+                return [None] * (len(dx) + len(rest))
+            factor, ours = cotangents[0] / count, not keeps_graph()
+            return [*(_times(g, factor, ours) for g in dx), *(_times(g, factor, False) for g in rest)]
+
+        return attach([self.total / count], [*self.inputs, *self.sources], pull, "framewise_loss")[0]
+
+
+def _times(gradient: Tensor | None, factor: Tensor, in_place: bool) -> Tensor | None:
+    if gradient is None:
+        return None
+    factor, wide = factor.to(gradient.device), torch.promote_types(gradient.dtype, torch.float32)
+    return gradient.mul_(factor) if in_place and gradient.dtype is wide else gradient.to(wide) * factor

@@ -1,0 +1,69 @@
+"""Turns the arguments that `unroll` and `Stateful` share into a `Call`, or refuses them before anything has changed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .._layers.inputs import as_lengths, as_mask, leading_shape
+from .._layers.layer import States
+from .._layers.masks import Masks
+from .._nest import Nest, as_tensors, describe, tree_map
+
+BLANK = Masks()
+
+
+def flipped(nest: Nest) -> Nest:
+    return tree_map(lambda leaf: leaf.transpose(0, 1), nest)
+
+
+def time_first(x: Nest, batch_first: bool) -> tuple[Nest, int, int]:
+    """The input, and its steps and batch size."""
+    if isinstance(x, PackedSequence):
+        raise TypeError("A PackedSequence works with unroll alone. Pass the padded tensor, and lengths=.")
+    x = as_tensors(x)
+    sizes = leading_shape(x, 2, "the input", "[batch, time, ...]" if batch_first else "[time, batch, ...]")
+    steps, batch = sizes[::-1] if batch_first else sizes
+    if not steps or not batch:
+        raise ValueError(f"The input has no steps or no rows: {describe(x)}. To pass over some rows, use lengths=.")
+    return flipped(x) if batch_first else x, steps, batch
+
+
+def masks_of(starts: Any, lengths: Any, steps: int, batch: int, batch_first: bool) -> Masks:
+    if starts is None and lengths is None:
+        return BLANK
+    real = None
+    if lengths is not None:
+        real = torch.arange(steps, device="cpu")[:, None] < as_lengths(lengths, steps, batch)
+    if starts is not None:
+        layout, shape = ("[batch, time]", (batch, steps)) if batch_first else ("[time, batch]", (steps, batch))
+        starts = as_mask(starts, shape, "starts", layout)
+        starts = (starts.T if batch_first else starts).contiguous()
+        starts = starts if real is None else starts & real
+    return Masks(starts, real)[0:steps]
+
+
+def states_of(state: Nest, modules: Sequence[nn.Module], many: bool, name: str) -> States:
+    """One entry for each layer."""
+    if state is None:
+        return [None] * len(modules)
+    if many and (not isinstance(state, list | tuple) or len(state) != len(modules)):
+        raise ValueError(
+            f"A list of {len(modules)} layers needs {name} as a list of {len(modules)}, with None for a stateless "
+            f"layer, but got {describe(state)}."
+        )
+    return [_unwrapped(own) for own in (state if many else [state])]
+
+
+def _unwrapped(state: Nest) -> Nest:
+    if isinstance(state, nn.ParameterList):
+        return tuple(state)
+    return (
+        dict(state.items())
+        if isinstance(state, nn.ParameterDict)
+        else state
+        if isinstance(state, Tensor)
+        else as_tensors(state)
+    )

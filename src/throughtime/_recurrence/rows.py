@@ -1,0 +1,74 @@
+"""Picking rows of outputs and states."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._layers.build import Layers, build, listed
+from .._layers.inputs import as_lengths, as_rows, leading_shape
+from .._layers.layer import Layer, States
+from .._layers.masks import select
+from .._nest import Nest, describe, leaves, tree_map
+from .arguments import flipped, states_of
+
+
+def last(y: Nest, lengths: Any = None, *, batch_first: bool = False) -> Nest:
+    """Each row's last real output, ``[batch, ...]``; zeros for a row of length 0.
+
+    Example:
+        >>> tt.last(torch.arange(6.0).view(3, 2), [3, 1])
+        tensor([4., 1.])
+    """
+    sizes = leading_shape(y, 2, "y", "[batch, time, ...]" if batch_first else "[time, batch, ...]")
+    y, (steps, batch) = (flipped(y), sizes[::-1]) if batch_first else (y, sizes)
+    if lengths is None:
+        return tree_map(lambda leaf: leaf[-1], y)
+    lengths = as_lengths(lengths, steps, batch)
+    at = ((lengths - 1).clamp(min=0), torch.arange(batch, device="cpu"))
+    return select(lengths > 0, tree_map(lambda leaf: leaf[at], y), None, 0)
+
+
+def select_state(layers: Layers, state: Nest, rows: Any) -> Nest:
+    """Some rows of a state, wherever each layer has its batch axis. Gradients pass through.
+
+    Args:
+        layers: The layers that the state belongs to.
+        state: Their state. None stays None.
+        rows: Indices, which may repeat, a slice, or a bool mask.
+
+    Example:
+        >>> gru = nn.GRU(1, 8, num_layers=2)
+        >>> state = tt.unroll(gru, torch.randn(5, 4, 1))[1]
+        >>> tt.select_state(gru, state, [3, 0, 0]).shape
+        torch.Size([2, 3, 8])
+    """
+    modules, many = listed(layers)
+    states = states_of(state, modules, many, "state")
+    layer = build(modules, [None] * len(modules), "auto", 1)
+    if (batch := batch_size(layer, states, "state")) is None:
+        return state
+    chosen = as_rows(rows, batch)
+
+    def pick(dim: int, leaf: Tensor) -> Tensor:
+        if leaf.ndim <= dim:
+            return leaf  # such as a step counter that all rows share
+        if leaf.shape[dim] != batch:
+            raise ValueError(f"Expected a batch of {batch} on axis {dim} of every tensor of {describe(state)}.")
+        return leaf.index_select(dim, chosen.to(leaf.device))
+
+    picked = layer.map_rows(pick, states)
+    return picked if many else picked[0]
+
+
+def batch_size(layer: Layer, state: States, name: str) -> int | None:
+    """The batch size of a state, which is checked against it. None if no tensor of it has a batch axis."""
+    sizes = (
+        leaf.shape[dim]
+        for dim, own in zip(layer.batch_dims, state, strict=True)
+        for leaf in leaves(own)
+        if leaf.ndim > dim
+    )
+    batch = next(sizes, None)
+    layer.check_state(state, batch or 1, name)
+    return batch

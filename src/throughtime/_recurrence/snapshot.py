@@ -1,0 +1,89 @@
+"""Saving and restoring the streams of a model."""
+
+import os
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from .._layers.catalog import Module, shape_of
+from .._nest import tree_map
+from .encoding import decode, encode
+from .stateful import Stateful
+from .stream import Stream
+from .tree import statefuls
+
+VERSION = 1
+
+
+def snapshot(model: nn.Module) -> dict[str, Tensor]:
+    """The state and history of every `Stateful` in `model`, on this rank, to save beside ``state_dict()``.
+
+    The result is a flat dict of CPU tensors with a format version and a checksum, which
+    ``torch.load(weights_only=True)`` reads. It holds the streams as if they had just been cut; the model's own are
+    untouched.
+
+    Example:
+        >>> rnn = tt.Stateful(nn.GRU(1, 8), window=tt.Sliding(5))
+        >>> y = rnn(torch.randn(20, 2, 1))
+        >>> saved, x = tt.snapshot(rnn), torch.randn(3, 2, 1)
+        >>> y = rnn(x)
+        >>> tt.restore(rnn, saved)
+        >>> torch.equal(rnn(x), y)
+        True
+    """
+    streams = {
+        name: {"layers": _described(part), "dtype": str(_dtype(part)), **part._current().export()}
+        for name, part in statefuls(model).items()
+    }
+    return encode(streams, VERSION)
+
+
+def restore(model: nn.Module, snapshot: Mapping[str, Tensor] | str | os.PathLike[str]) -> None:
+    """Puts back what `snapshot` returned, or the file that it was saved to with ``torch.save``.
+
+    A snapshot that is damaged, newer than this library, or from other layers or another window is refused with a
+    ``ValueError``, and nothing changes.
+    """
+    parts, what = statefuls(model), "snapshot"
+    if isinstance(snapshot, str | os.PathLike):
+        what = f"snapshot ({os.fspath(snapshot)})"
+        with open(snapshot, "rb") as file:
+            try:
+                snapshot = torch.load(file, map_location="cpu", weights_only=True)
+            except Exception as error:
+                raise ValueError(f"This {what} is damaged, or holds more than tensors.") from error
+    saved = decode(snapshot, VERSION, what)  # type: ignore[arg-type]
+    if saved.keys() != parts.keys():
+        raise ValueError(f"This {what} has streams named {sorted(saved)}, but the model has {sorted(parts)}.")
+    streams = {}
+    for name, part in parts.items():
+        own, dtype = saved[name], _dtype(part)
+        if own["layers"] != _described(part):
+            raise ValueError(
+                f"This {what} was taken of {own['layers']}, but {name or 'the model'} is {_described(part)}."
+            )
+        if dtype is not None and own["dtype"] != str(dtype):
+            own = tree_map(lambda leaf, dtype=dtype: leaf.to(dtype) if leaf.is_floating_point() else leaf, own)
+        streams[part] = Stream.imported(own, part._layer(1).device)
+    for part, stream in streams.items():
+        part._commit(stream)
+
+
+def _described(rnn: Stateful) -> str:
+    """What a stream depends on, in terms that survive renaming a class, compiling it or sharding it."""
+    return f"{', '.join(map(_layer_described, rnn._listed()))} with window={rnn.window}"
+
+
+def _layer_described(module: nn.Module) -> str:
+    if not isinstance(module, Module):
+        return (
+            f"a wrapped layer of {sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))} weights"
+        )
+    kind, layers, inputs, hidden, _, projection = shape_of(module)
+    depth = "cell" if isinstance(module, nn.RNNCellBase) else f"layers={layers}, projection={projection}"
+    return f"{kind}({inputs}, {hidden}, {depth})"
+
+
+def _dtype(rnn: Stateful) -> torch.dtype | None:
+    return next((p.dtype for p in rnn.parameters() if p.is_floating_point()), None)

@@ -1,0 +1,312 @@
+"""The module that carries a state from call to call."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .._layers.attach import refuse_transforms
+from .._layers.bounded import Budget
+from .._layers.build import Layers, build, check_backend, layout_of, listed
+from .._layers.eager import eager
+from .._layers.inputs import as_mask, as_rows, leading_shape
+from .._layers.layer import Layer, States
+from .._layers.masks import Masks
+from .._layers.watch import watching
+from .._memory.budget import parse_memory
+from .._nest import Nest, as_tensors, leaves, needs_gradient, tree_map
+from .arguments import BLANK, flipped, masks_of, states_of, time_first
+from .rows import batch_size
+from .sliding import Sliding
+from .start import Start
+from .stream import Segment, Stream, restarted
+from .window import WHOLE, Call, Carry, Window, check_window
+
+LONG_SEGMENT = 10_000
+
+_OUT_OF_REACH = (
+    "An input of this Stateful, or a tensor that its layers close over, requires grad, and the window reaches back past "
+    "the segment. Inputs of earlier segments get no gradient, as their graphs are gone. Put a trainable encoder inside "
+    "layers, as tt.Framewise(encoder)."
+)
+_NEVER_CUT = (
+    f"This Stateful has been called {LONG_SEGMENT:,} times with no backward pass, and keeps the graph of every call. "
+    "Run inference under torch.no_grad(), or call rnn.detach()."
+)
+
+
+class Stateful(nn.Module):
+    """Layers that carry their state from call to call, for a stream that is longer than one update.
+
+    The steps since the last cut form a segment. A backward pass that reaches the segment cuts it, so the state never
+    needs detaching. Steps under ``no_grad`` move the state and clear the window's history. The state follows ``.to()``,
+    but is not in ``state_dict()``; `snapshot` saves it.
+
+    Args:
+        layers: One layer or a list, as for `unroll`. Bidirectional layers are refused.
+        window: How far a gradient goes back: None for its segment, `Overlap` or `Sliding`.
+        memory: A bound on what one call keeps and needs, the window's history included.
+        initial_state: The state that every sequence starts from, with a batch of 1. Parameters in it are registered.
+        auto_detach: Whether a backward pass cuts the segment. If not, call `detach`.
+        batch_first: Whether inputs, outputs and `starts` have the batch first. None follows the layers' own flag.
+        backend: ``"auto"``, ``"torch"``, or ``"fused"`` for our CPU kernels.
+
+    Example:
+        >>> rnn = tt.Stateful([nn.LSTMCell(1, 8), nn.LSTMCell(8, 8)])
+        >>> for x in torch.randn(100, 4, 1).split(20):
+        ...     rnn(x).square().mean().backward()
+        >>> rnn.state[1][0].shape, rnn.state[1][0].requires_grad
+        (torch.Size([4, 8]), False)
+    """
+
+    _stream: Stream
+    _read: list[tuple[Tensor, int]]  # the state's tensors and versions, if it has been handed out since the last call
+
+    def __init__(
+        self,
+        layers: Layers,
+        *,
+        window: Window | None = None,
+        memory: int | str | None = None,
+        initial_state: Nest = None,
+        auto_detach: bool = True,
+        batch_first: bool | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        modules, self._many = listed(layers)
+        check_backend(backend)
+        self._window, self.memory = check_window(window), memory
+        self.batch_first, self.auto_detach, self.backend = layout_of(modules, batch_first), auto_detach, backend
+        initial = states_of(initial_state, modules, self._many, "initial_state")
+        layer = build(modules, initial, "auto", 1)
+        if layer.bidirectional:
+            raise ValueError(
+                "A bidirectional layer needs its whole sequence, so it cannot carry a state. Use tt.unroll."
+            )
+        layer.check_state(initial, 1, "initial_state")
+        self.layers = layers if isinstance(layers, nn.Module) else nn.ModuleList(layers)
+        self.start = None if initial_state is None else Start(initial)
+        self._warned: set[str] = set()
+        self.reset()
+
+    @property
+    def window(self) -> Window | None:
+        """How far a gradient goes back. Setting another one cuts the segment and clears the history."""
+        return None if self._window == WHOLE else self._window
+
+    @window.setter
+    def window(self, window: Window | None) -> None:
+        if check_window(window) != self._window:
+            stream = self._current().cut()
+            self._window = check_window(window)
+            self._commit(Stream(Carry(stream.carry.state), stream.batch, stream.pending))
+
+    @property
+    def memory(self) -> int | None:
+        """The bound in bytes."""
+        return None if self._budget is None else self._budget.memory
+
+    @memory.setter
+    def memory(self, memory: int | str | None) -> None:
+        bound = parse_memory(memory)
+        self._budget = None if bound is None else Budget(bound)
+
+    @property
+    def initial_state(self) -> Nest:
+        """The state that every sequence starts from."""
+        return None if self.start is None else self._public(self.start.states())
+
+    @property
+    def state(self) -> Nest:
+        """The present state, None before the first step. It has a graph while its segment is open.
+
+        A state once read never changes. Setting it clears the history, and keeps the value's graph.
+        """
+        stream = self._current()
+        self._commit(stream)
+        state = stream.carry.state
+        self.__dict__["_read"] = [(leaf, leaf._version) for leaf in leaves(state) if not leaf.is_inference()]
+        return None if all(own is None for own in state) else self._public(tree_map(lambda leaf: leaf, state))
+
+    @state.setter
+    def state(self, value: Nest) -> None:
+        states = states_of(value, self._listed(), self._many, "the state")
+        batch = batch_size(self._layer(1), states, "the state")
+        with torch.inference_mode(False), torch.enable_grad():
+            stream = Stream(Carry(tree_map(Tensor.clone, states)), batch, segment=Segment())
+        self._commit(stream)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state":  # nn.Module would register a Parameter
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    @eager
+    def forward(self, x: Nest, starts: Any = None, lengths: Any = None) -> Nest:
+        """The outputs for the next steps. `x`, `starts` and `lengths` are as for `unroll`."""
+        x, steps, batch = time_first(x, self.batch_first)
+        y = self._run(x, masks_of(starts, lengths, steps, batch, self.batch_first), steps, batch)
+        return flipped(y) if self.batch_first else y
+
+    @eager
+    def step(self, x_t: Nest, starts: Any = None) -> Nest:
+        """The output for one step, with no time axis: `x_t` is ``[batch, ...]`` and `starts` is ``[batch]``."""
+        x_t = as_tensors(x_t)
+        (batch,) = leading_shape(x_t, 1, "the input", "[batch, ...]")
+        masks = BLANK if starts is None else Masks(as_mask(starts, (batch,), "starts", "[batch]")[None])[0:1]
+        axis = int(self.batch_first)
+        if self._forward_hooks or self._forward_pre_hooks or type(self).forward is not Stateful.forward:
+            flags = None if masks.starts is None else masks.starts[0].unsqueeze(axis)
+            y = self(tree_map(lambda leaf: leaf.unsqueeze(axis), x_t), starts=flags)
+            return tree_map(lambda leaf: leaf.squeeze(axis), y)
+        return tree_map(_without_time, self._run(tree_map(_with_time, x_t), masks, 1, batch))
+
+    def detach(self) -> None:
+        """Cut the segment by hand. A window's history stays."""
+        self._commit(self._current().cut())
+
+    def reset(self, rows: Any = None) -> None:
+        """Forget all rows, or those given by a bool mask or by indices, with their history."""
+        if rows is None:
+            return self._commit(Stream(Carry([None] * len(self._listed()))))
+        stream = self._current()
+        if stream.batch is None:
+            return None
+        indices = as_rows(rows, stream.batch)
+        if len(indices) == stream.batch > len(indices.unique()) and indices.max() <= 1:
+            raise ValueError(f"reset got the indices {indices.tolist()}, which look like flags. Pass flags as bools.")
+        mask = torch.zeros(stream.batch, dtype=torch.bool, device="cpu").index_fill_(0, indices, True)
+        if mask.any():
+            with torch.inference_mode(False), torch.set_grad_enabled(stream.segment is not None):
+                carry = stream.carry._replace(state=restarted(self._layer(1), stream.carry.state, mask))
+            self._commit(
+                stream._replace(carry=carry, pending=mask if stream.pending is None else mask | stream.pending)
+            )
+        return None
+
+    def _run(self, x: Nest, masks: Masks, steps: int, batch: int) -> Nest:
+        _refuse_nesting()
+        stream, layer, training = self._current(), self._layer(steps), torch.is_grad_enabled()
+        if stream.batch not in (None, batch):
+            raise ValueError(
+                f"Got a batch of {batch}, but the carried state has {stream.batch} rows. Call rnn.reset() first, or pad "
+                "the batch and pass lengths=. If time and batch are swapped, see batch_first."
+            )
+        masks, pending = stream.starting(masks, steps)
+        if not masks.blank:
+            layer.check_pieces(masks, False)
+        reach = self._window.reach if training else 0
+        if reach:
+            stream = self._prepared(stream, layer, x, masks)
+
+        first = torch.autograd._get_sequence_nr()
+        carry = stream.carry
+        if not layer.owns_state or (training and any(leaf.is_inference() for leaf in leaves(carry.state))):
+            carry = carry._replace(state=tree_map(Tensor.clone, carry.state))  # the layers may write to it
+        y, carry = (self._window if training else WHOLE).run(Call(layer, x, masks, steps, self._budget), carry)
+        if not layer.owns_state:
+            carry = carry._replace(state=tree_map(Tensor.clone, carry.state))  # it may share memory with x or y
+        if pending is not None:
+            carry = carry._replace(state=restarted(layer, carry.state, pending))
+
+        if not training:
+            self._commit(Stream(Carry(carry.state), batch, pending))
+            return y
+        segment, calls = stream.segment or Segment(), stream.calls + needs_gradient(carry.state)
+        if self.auto_detach:
+            segment.listen(leaves((y, carry.state)), first)
+        if calls == LONG_SEGMENT:
+            self._warn(_NEVER_CUT)
+        unsettled = reach if masks.starts is not None else max(0, stream.unsettled - steps)
+        self._commit(Stream(carry, batch, pending, unsettled, None, stream.signature, segment, calls, stream.past))
+        return y
+
+    def _prepared(self, stream: Stream, layer: Layer, x: Nest, masks: Masks) -> Stream:
+        """The stream with its history ready for this call."""
+        core = layer.split(isinstance(self._window, Sliding))[0]
+        if core is None:
+            return stream
+        need_dx = needs_gradient(x)
+        stream = stream.under(core, need_dx)
+        history = stream.carry.history
+        if stream.severed or (need_dx and history is not None and history.steps > stream.carry.age):
+            self._warn(_OUT_OF_REACH)
+        if stream.past is not None and (masks.starts is not None or stream.unsettled):
+            stream.past.scrub()
+            return stream._replace(past=None)
+        return stream
+
+    def _current(self) -> Stream:
+        """The stream, after what has happened to it since the last call: a backward pass, or a write to the state."""
+        stream = self._stream
+        if stream.segment is not None and stream.segment.reached:
+            stream = stream.cut()
+        if self._read and any(leaf._version != version for leaf, version in self._read):
+            stream = Stream(Carry(stream.carry.state), stream.batch, None, segment=stream.segment or Segment())
+        return stream
+
+    def _commit(self, stream: Stream) -> None:
+        self.__dict__.update(_stream=stream, _read=[])
+
+    def _listed(self) -> list[nn.Module]:
+        layers = self._modules["layers"]
+        return listed(layers)[0] if self._many else [layers]  # type: ignore[arg-type, list-item]
+
+    def _layer(self, steps: int) -> Layer:
+        modules = self._listed()
+        return build(modules, [None] * len(modules) if self.start is None else self.start.states(), self.backend, steps)
+
+    def _public(self, states: States) -> Nest:
+        return states if self._many else states[0]
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            warnings.warn(message, stacklevel=2)
+            self._warned.add(message)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        stream = self._current()
+        with torch.no_grad():
+            if any(
+                (new := fn(old)).dtype != old.dtype or new.device != old.device for old in leaves(stream.carry.state)
+            ):
+                exported = stream.export()
+                exported |= {name: tree_map(fn, exported[name]) for name in ("state", "history")}
+                self._commit(Stream.imported(exported))
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_stream": self._current().export(), "_read": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_stream": Stream.imported(state["_stream"])})
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in ("window", "memory") if getattr(self, name))
+
+
+def _with_time(leaf: Tensor) -> Tensor:
+    return leaf.unsqueeze(0)
+
+
+def _without_time(leaf: Tensor) -> Tensor:
+    return leaf.squeeze(0)
+
+
+def _refuse_nesting() -> None:
+    if torch._C._current_graph_task_id() != -1:
+        raise RuntimeError(
+            "A Stateful was called during a backward pass, as torch.utils.checkpoint does, which would move its state "
+            "twice. Use memory= on the Stateful instead."
+        )
+    if watching() is not None:
+        raise RuntimeError(
+            "A Stateful was called inside a layer or loss that may be run again, which would move its state twice. "
+            "Put its layers in the outer list instead."
+        )
+    refuse_transforms("Stateful")

@@ -1,0 +1,99 @@
+"""All that a `Stateful` remembers, as an immutable value: a call that fails leaves the old one in place."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._layers.layer import Layer, States, Trace, moved
+from .._layers.masks import Masks, select
+from .._layers.rows import widened
+from .._nest import Nest, copied, detached, leaves
+from .window import Carry
+
+
+class Segment:
+    """Learns from the graph when a backward pass has reached it. The graph holds this, and this holds nothing."""
+
+    __slots__ = ("reached",)
+
+    def __init__(self) -> None:
+        self.reached = False
+
+    def __call__(self, _: Any) -> None:
+        if not torch.is_grad_enabled():  # else the pass has create_graph=True
+            self.reached = True
+
+    def listen(self, tensors: list[Tensor], first: int) -> None:
+        """At the nodes of `tensors` that are numbered `first` or later: older ones belong to the caller's inputs."""
+        seen = set()
+        for tensor in tensors:
+            # Writing to a view in place takes the view's own node out of the graph, but not that of its base.
+            for each in (tensor,) if tensor._base is None else (tensor, tensor._base):
+                node = each.grad_fn
+                if node is not None and node not in seen and node._sequence_nr() >= first:
+                    seen.add(node)
+                    node.register_prehook(self)
+
+
+class Stream(NamedTuple):
+    carry: Carry
+    batch: int | None = None
+    pending: Tensor | None = None  # the rows that start at their next real step
+    unsettled: int = 0  # for how many more steps a start lies within the history
+    stored: Nest = None  # the history as exported, until a call brings layers to adopt it
+    signature: tuple[Any, ...] = ()  # of the layers that recorded the history
+    segment: Segment | None = None
+    calls: int = 0  # of the segment
+    past: Trace | None = None  # the history as it was at the last cut, until it has been scrubbed
+    severed: bool = False  # whether the last cut dropped tensors that the history would give a gradient
+
+    def cut(self) -> "Stream":
+        before = self.carry.history
+        history = None if before is None else before.cut()
+        carry = Carry(detached(self.carry.state), history)
+        return Stream(carry, *self[1:6], None, 0, history, history is not before)
+
+    def export(self) -> dict[str, Nest]:
+        """A cut copy, in plain tensors."""
+        history = self.carry.history
+        return {
+            "state": copied(self.carry.state),
+            "batch": self.batch,
+            "pending": copied(self.pending),
+            "unsettled": self.unsettled,
+            "history": copied(self.stored) if history is None else history.export(),
+        }
+
+    @classmethod
+    def imported(cls, exported: dict[str, Nest], device: torch.device | None = None) -> "Stream":
+        state, pending = moved(exported["state"], device), moved(exported["pending"], torch.device("cpu"))
+        return cls(Carry(state), exported["batch"], pending, exported["unsettled"], exported["history"])
+
+    def under(self, core: Layer, need_dx: bool) -> "Stream":
+        """This stream, with a history that `core` can extend."""
+        signature, history = core.signature(), self.carry.history
+        if self.stored is None and signature == self.signature:
+            return self
+        stored = self.stored if history is None else history.export()
+        history = None if stored is None else core.adopt(stored, need_dx)
+        past = self.past if self.carry.age else history
+        return self._replace(carry=self.carry._replace(history=history), stored=None, signature=signature, past=past)
+
+    def starting(self, masks: Masks, steps: int) -> tuple[Masks, Tensor | None]:
+        """The masks with the pending rows' starts, and the rows that are pending after these steps."""
+        idle = None if masks.real is None or masks.real[0].all() else ~masks.real[0]
+        if self.pending is None:
+            return masks, idle if self.batch is None else None
+        starts = self.pending.new_zeros(steps, len(self.pending)) if masks.starts is None else masks.starts.clone()
+        starts[0] |= self.pending if idle is None else self.pending & ~idle
+        waiting = None if idle is None else self.pending & idle
+        return Masks(starts, masks.real)[0:steps], waiting if waiting is not None and waiting.any() else None
+
+
+def restarted(layer: Layer, state: States, rows: Tensor) -> States:
+    """The state with `rows` showing the start state, or zeros where only the layer knows it."""
+    return [
+        own if not leaves(own) else select(rows, widened(first, len(rows), dim), own, dim)
+        for own, first, dim in zip(state, layer.initial, layer.batch_dims, strict=True)
+    ]

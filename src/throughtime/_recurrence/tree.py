@@ -1,0 +1,71 @@
+"""Acting on every `Stateful` of a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from .stateful import Stateful
+
+_WRAPPERS = {"_orig_mod": "OptimizedModule", "module": "DistributedDataParallel"}
+
+
+def statefuls(model: nn.Module) -> dict[str, Stateful]:
+    """By name, leaving out the levels that DDP and ``torch.compile`` add."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected an nn.Module, but got {type(model).__name__}. Put several in an nn.ModuleList.")
+    return {_plain_name(model, name): part for name, part in model.named_modules() if isinstance(part, Stateful)}
+
+
+def _plain_name(module: nn.Module, path: str) -> str:
+    names = []
+    for name in path.split(".") if path else ():
+        if type(module).__name__ != _WRAPPERS.get(name):
+            names.append(name)
+        module = module.get_submodule(name)
+    return ".".join(names)
+
+
+def reset(model: nn.Module, rows: Any = None) -> None:
+    """Forgets the state and history of every `Stateful` in `model`: all rows, or those in `rows`.
+
+    Example:
+        >>> model = nn.Sequential(tt.Stateful(nn.GRU(1, 8)), nn.Linear(8, 1))
+        >>> y = model(torch.randn(5, 2, 1))
+        >>> tt.reset(model)
+        >>> model[0].state is None
+        True
+    """
+    before = [(part, part._current()) for part in statefuls(model).values()]
+    try:
+        for part, _ in before:
+            part.reset(rows)
+    except BaseException:
+        for part, stream in before:
+            part._commit(stream)
+        raise
+
+
+@contextmanager
+def fresh(model: nn.Module) -> Iterator[None]:
+    """A block in which `model` starts from a blank state, for validation. The training stream returns afterwards.
+
+    It changes neither the mode nor whether gradients are on.
+
+    Example:
+        >>> rnn = tt.Stateful(nn.GRU(1, 8))
+        >>> y = rnn(torch.randn(5, 2, 1))
+        >>> with tt.fresh(rnn), torch.no_grad():
+        ...     y = rnn(torch.randn(50, 7, 1))
+        >>> rnn.state.shape
+        torch.Size([1, 2, 8])
+    """
+    before = [(part, part._stream, part._read) for part in statefuls(model).values()]
+    try:
+        for part, _, _ in before:
+            part.reset()
+        yield
+    finally:
+        for part, stream, read in before:
+            part.__dict__.update(_stream=stream, _read=read)

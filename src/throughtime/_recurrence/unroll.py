@@ -1,0 +1,105 @@
+"""The pure form: independent sequences, with nothing carried between calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from .._layers.bounded import Budget
+from .._layers.build import Layers, build, check_backend, layout_of, listed
+from .._layers.chain import Revealing
+from .._layers.eager import eager
+from .._memory.budget import parse_memory
+from .._nest import Nest, detached, tree_map
+from .arguments import flipped, masks_of, states_of, time_first
+from .overlap import Overlap
+from .window import WHOLE, Call, Carry, Window, check_window
+
+
+@eager
+def unroll(
+    layers: Layers,
+    x: Nest,
+    state: Nest = None,
+    *,
+    starts: Any = None,
+    lengths: Any = None,
+    window: Window | None = None,
+    memory: int | str | None = None,
+    initial_state: Nest = None,
+    all_states: bool = False,
+    batch_first: bool | None = None,
+    backend: str = "auto",
+) -> tuple[Nest, Nest]:
+    """Runs layers over sequences, as a call of ``nn.LSTM`` does, differentiably in `x`, `state` and the weights.
+
+    For a stream that goes on from call to call, use `Stateful`.
+
+    Args:
+        layers: One layer or a list, applied in order at each step: a stock ``nn.LSTM``, ``GRU``, ``RNN`` or one of
+            their cells, or a `Cell`, `Multistep`, `Framewise` or `Frozen`.
+        x: ``[time, batch, ...]``, as a tensor, a NumPy array or a nest of them, or a ``PackedSequence``. It is moved to
+            the layers' device, piece by piece under `memory`.
+        state: The state before the first step; for a list of layers a list. None starts new sequences.
+        starts: A ``[time, batch]`` mask, true where a new sequence starts: ``starts[t] = done[t - 1]``.
+        lengths: ``[batch]``, how many steps are real. Padding gives zeros, passes the state on, and may hold NaN.
+        window: None for the whole gradient, or `Sliding`, which returns a detached state.
+        memory: A bound on what the call keeps for its backward pass and needs during it, in bytes or as text such as
+            ``"256MiB"``. Steps are recomputed to meet it; the gradient stays the same.
+        initial_state: The state that every sequence starts from, with a batch of 1. It may be learned.
+        all_states: Return each step's state, stacked on a new leading axis, in place of the last.
+        batch_first: Whether `x`, the output and `starts` have the batch first. None follows the layers' own flag.
+        backend: ``"auto"``, ``"torch"``, or ``"fused"`` for our CPU kernels.
+
+    Returns:
+        The outputs and the state.
+
+    Example:
+        >>> cells = [nn.LSTMCell(1, 8), nn.LSTMCell(8, 8), tt.Framewise(nn.Linear(8, 2))]
+        >>> y, state = tt.unroll(cells, torch.randn(100, 3, 1), lengths=[100, 40, 0])
+        >>> y.shape, state[1][0].shape, state[2]
+        (torch.Size([100, 3, 2]), torch.Size([3, 8]), None)
+    """
+    modules, many = listed(layers)
+    rule, bound, flip = check_window(window), parse_memory(memory), layout_of(modules, batch_first)
+    check_backend(backend)
+    if isinstance(rule, Overlap):
+        raise ValueError("unroll has no earlier steps to overlap. Use tt.Stateful, or window=None or tt.Sliding(k).")
+    packed = x if isinstance(x, PackedSequence) else None
+    if packed is not None:
+        if lengths is not None:
+            raise ValueError("A PackedSequence has its own lengths: drop lengths=.")
+        x, lengths = pad_packed_sequence(packed, batch_first=flip)
+    x, steps, batch = time_first(x, flip)
+    masks = masks_of(starts, lengths, steps, batch, flip)
+    layer = build(modules, states_of(initial_state, modules, many, "initial_state"), backend, steps)
+    states = states_of(state, modules, many, "state")
+    if initial_state is not None:
+        layer.check_state(layer.initial, 1, "initial_state")
+    if state is not None:
+        layer.check_state(states, batch, "state")
+    if layer.bidirectional and (starts is not None or window is not None or all_states):
+        raise ValueError(
+            "A bidirectional layer sees its whole sequence at once, so it takes lengths, but no starts, window or "
+            "all_states. Give each sequence a row of its own."
+        )
+    if not masks.blank:
+        layer.check_pieces(masks, False)
+
+    revealing = Revealing(layer) if all_states else None
+    call = Call(revealing or layer, x, masks, steps, None if bound is None else Budget(bound), final=True)
+    y, carry = (rule if torch.is_grad_enabled() else WHOLE).run(call, Carry(states))
+    y, states = (y, carry.state) if revealing is None else (y[0], revealing.swap_axes(y[1]))
+    states = states if window is None else detached(states)
+    if packed is not None:
+        y = tree_map(lambda leaf: _repacked(leaf, lengths, packed), y)
+    elif flip:
+        y = flipped(y)
+    return y, states if many else states[0]
+
+
+def _repacked(y: Tensor, lengths: Tensor, like: PackedSequence) -> PackedSequence:
+    if like.sorted_indices is not None:
+        y, lengths = y.index_select(1, like.sorted_indices.to(y.device)), lengths[like.sorted_indices.cpu()]
+    return like.to(y.device)._replace(data=pack_padded_sequence(y, lengths).data)

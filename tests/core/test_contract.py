@@ -1,0 +1,140 @@
+"""One contract, over layer × window × memory × backend × device: the gradient is that of the naive loop."""
+
+from itertools import pairwise
+
+import oracle
+import pytest
+import torch
+import zoo
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import throughtime as tt
+
+pytestmark = pytest.mark.filterwarnings("ignore:An input of this Stateful", "ignore:LSTM with projections")
+
+SETUPS = [pytest.param(name, torch.float64, "torch", "cpu", id=name) for name in zoo.LAYERS]
+SETUPS += [pytest.param(name, torch.float32, "fused", "cpu", id=f"{name}, fused") for name in zoo.STOCK]
+SETUPS += [pytest.param("lstm", torch.float32, "torch", "cpu", id="lstm, oneDNN")]
+if torch.cuda.is_available():
+    SETUPS += [pytest.param(name, torch.float64, "auto", "cuda", id=f"{name}, CUDA") for name in zoo.LAYERS]
+
+WINDOWS = {
+    "none": st.none(),
+    "overlap": st.builds(tt.Overlap, st.integers(0, 5)),
+    "sliding": st.builds(tt.Sliding, st.integers(1, 5)),
+}
+
+
+def random_start(layers, x):
+    with torch.no_grad():
+        states = oracle.step(layers, x.new_ones(1, zoo.INPUTS), [None] * len(oracle.as_list(layers)))[1]
+    return oracle.each(lambda leaf: nn.Parameter(torch.randn_like(leaf) / 2), states)
+
+
+def own_form(layers, states):
+    return states if states is None or isinstance(layers, nn.ModuleList) else states[0]
+
+
+def random_masks(edges, batch, kinds):
+    steps = edges[-1]
+    starts = torch.rand(steps, batch) < 0.25 if "starts" in kinds else None
+    lengths = [torch.randint(0, b - a + 1, (batch,)) if "lengths" in kinds else None for a, b in pairwise(edges)]
+    pieces = [
+        torch.arange(b - a)[:, None] < n for (a, b), n in zip(pairwise(edges), lengths, strict=True) if n is not None
+    ]
+    return starts, lengths, torch.cat(pieces) if pieces else torch.ones(steps, batch, dtype=torch.bool)
+
+
+def tightest(run):
+    """`run` under the least bound that it takes, which cuts it into the most pieces."""
+    return run(oracle.least_memory(run))
+
+
+@pytest.mark.parametrize("kind", WINDOWS)
+@pytest.mark.parametrize(("name", "dtype", "backend", "device"), SETUPS)
+@settings(max_examples=12)
+@given(data=st.data())
+def test_stateful(name, dtype, backend, device, kind, data):
+    layers, window = zoo.make(name, dtype, device), data.draw(WINDOWS[kind])
+    torch.manual_seed(data.draw(st.integers(0, 2**16)))
+    calls, batch = [[1, 1, 2, 3, 7][i] for i in torch.randint(5, (4,))], int(torch.randint(1, 4, ()))
+    options = {word for word in ("starts", "lengths", "initial", "dx", "memory", "state") if torch.rand(()) < 0.5}
+    edges = [0, *torch.tensor(calls).cumsum(0).tolist()]
+    starts, lengths, real = random_masks(edges, batch, options)
+    x = torch.randn(edges[-1], batch, zoo.INPUTS, dtype=dtype).masked_fill(~real[..., None], torch.nan).to(device)
+    x.requires_grad_("dx" in options)
+    initial = random_start(layers, x) if "initial" in options else None
+    rnn = tt.Stateful(layers, window=window, initial_state=own_form(layers, initial), backend=backend)
+    inputs = [tensor for tensor in (x, *rnn.parameters()) if tensor.requires_grad]
+
+    def call(at, lengths, memory=None):
+        rnn.memory = memory
+        return rnn(x[at], starts=None if starts is None else starts[at], lengths=lengths)
+
+    outputs, opened = [], 0
+    for (a, b), counts in zip(pairwise(edges), lengths, strict=True):
+        run = lambda memory=None: call(slice(a, b), counts, memory)  # noqa: B023, E731
+        outputs.append(tightest(run) if "memory" in options else run())
+        if b < edges[-1] and torch.rand(()) < 0.4:
+            continue
+        y = torch.cat(outputs)
+        dy = torch.randn(b, *y.shape[1:], dtype=dtype).to(device)
+        total, dstate = (y * dy[opened:]).sum(), None
+        if "state" in options and real[:b].any(0).all():
+            dstate = [torch.randn_like(leaf) for leaf in oracle.tensors(rnn.state)]
+            total = total + sum(
+                (leaf * each).sum() for leaf, each in zip(oracle.tensors(rnn.state), dstate, strict=True)
+            )
+        expected, expected_y = oracle.loss(layers, x, dy, slice(opened, b), window, starts, real, initial, dstate)
+        oracle.close(y, expected_y)
+        oracle.close(oracle.gradients(total, inputs), oracle.gradients(expected, inputs))
+        assert not any(leaf.requires_grad for leaf in oracle.tensors(rnn.state))
+        outputs, opened = [], b
+        if torch.rand(()) < 0.3:
+            tt.restore(rnn, tt.snapshot(rnn))
+
+
+@pytest.mark.parametrize("kind", ["none", "sliding"])
+@pytest.mark.parametrize(("name", "dtype", "backend", "device"), SETUPS)
+@settings(max_examples=8)
+@given(data=st.data())
+def test_unroll(name, dtype, backend, device, kind, data):
+    layers, window = zoo.make(name, dtype, device), data.draw(WINDOWS[kind])
+    torch.manual_seed(data.draw(st.integers(0, 2**16)))
+    steps, batch = int(torch.randint(1, 13, ())), int(torch.randint(1, 4, ()))
+    options = {word for word in ("starts", "lengths", "initial", "memory", "all") if torch.rand(()) < 0.5}
+    starts, (lengths,), real = random_masks([0, steps], batch, options)
+    x = torch.randn(steps, batch, zoo.INPUTS, dtype=dtype).masked_fill(~real[..., None], torch.nan).to(device)
+    x.requires_grad_()
+    initial = random_start(layers, x) if "initial" in options else None
+    inputs = [tensor for tensor in (x, *layers.parameters(), *oracle.tensors(initial)) if tensor.requires_grad]
+
+    def run(memory=None):
+        settings = {"window": window, "memory": memory, "backend": backend, "all_states": "all" in options}
+        return tt.unroll(layers, x, starts=starts, lengths=lengths, initial_state=own_form(layers, initial), **settings)
+
+    y, state = tightest(run) if "memory" in options else run()
+    last = [leaf[-1] if "all" in options else leaf for leaf in oracle.tensors(state)]
+    dy, dstate = torch.randn_like(y), None
+    total = (y * dy).sum()
+    if window is not None:
+        assert not any(leaf.requires_grad for leaf in last)
+    elif real[0].all():
+        dstate = [torch.randn_like(leaf) for leaf in last]
+        total = total + sum((leaf * each).sum() for leaf, each in zip(last, dstate, strict=True))
+    expected, expected_y = oracle.loss(layers, x, dy, slice(0, steps), window, starts, real, initial, dstate)
+    oracle.close(y, expected_y)
+    oracle.close(oracle.gradients(total, inputs), oracle.gradients(expected, inputs))
+
+
+@pytest.mark.parametrize("window", [tt.Overlap, tt.Sliding])
+@pytest.mark.parametrize("name", zoo.LAYERS)
+def test_the_layers_remember_enough_to_tell_windows_apart(name, window):
+    layers = zoo.make(name)
+    x = torch.randn(9, 2, zoo.INPUTS, dtype=torch.float64)
+    dy = torch.randn_like(tt.unroll(layers, x)[0])
+    weights = [weight for weight in layers.parameters() if weight.requires_grad]
+    short, long = (oracle.gradients(oracle.loss(layers, x, dy, slice(7, 9), window(n))[0], weights) for n in (5, 6))
+    assert max((a - b).abs().max() for a, b in zip(short, long, strict=True)) > (1e-3 if name in zoo.STOCK else 1e-7)

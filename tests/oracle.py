@@ -1,0 +1,106 @@
+"""What every gradient is held against: plain autograd, one row and one step at a time, run again for every window."""
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import throughtime as tt
+
+
+def tensors(nest):
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
+
+
+def each(fn, nest):
+    return tree_map_only(torch.Tensor, fn, nest)
+
+
+def as_list(layers):
+    return list(layers) if isinstance(layers, list | nn.ModuleList) else [layers]
+
+
+def batch_dims(layers, states):
+    """The batch axis of each tensor of the states."""
+    dims = [getattr(layer, "batch_dim", int(isinstance(layer, nn.RNNBase))) for layer in as_list(layers)]
+    return [dim for dim, state in zip(dims, states, strict=True) for _ in tensors(state)]
+
+
+def step(layers, x_t, states):
+    after = []
+    for layer, state in zip(as_list(layers), states, strict=True):
+        if isinstance(layer, tt.Framewise):
+            x_t = layer.module(x_t)
+        elif isinstance(layer, nn.RNNCellBase):
+            state = layer(x_t, state)
+            x_t = state[0] if isinstance(state, tuple) else state
+        elif isinstance(layer, tt.Cell):
+            result = layer.module(x_t, layer.init(x_t) if state is None and layer.init else state)
+            x_t, state = result if layer.output is None else (layer.output(result), result)
+        else:
+            y, state = getattr(layer, "module", layer)(x_t[None], state)
+            x_t = y[0]
+        after.append(state)
+    return x_t, after
+
+
+def row(layers, x, states, starts, real, initial):
+    """One row's outputs, with None for padding, and its states before every step and after the last."""
+    outputs, seen = [], [states]
+    for x_t, start, counts in zip(x, starts, real, strict=True):
+        y_t = None
+        if counts:
+            y_t, states = step(layers, x_t[None], initial if start or states is None else states)
+        outputs.append(y_t)
+        seen.append(states)
+    return outputs, seen
+
+
+def loss(layers, x, dy, segment, window=None, starts=None, real=None, initial=None, dstate=None):
+    """``sum(y * dy)`` over the steps of a segment, under a window, plus ``sum(last state * dstate)``; and those y."""
+    steps, batch = x.shape[:2]
+    starts = torch.zeros(steps, batch, dtype=torch.bool) if starts is None else starts
+    real = torch.ones(steps, batch, dtype=torch.bool) if real is None else real
+    initial = initial or [None] * len(as_list(layers))
+    x = torch.cat([x[: segment.start].detach(), x[segment.start :]])
+    total, y = x.new_zeros(()), torch.zeros_like(dy)
+    for b in range(batch):
+        with torch.no_grad():
+            known = row(
+                layers, x[: segment.stop, b], None, starts[: segment.stop, b], real[: segment.stop, b], initial
+            )[1]
+        sliding = isinstance(window, tt.Sliding)
+        for stop in range(segment.start + 1, segment.stop + 1) if sliding else [segment.stop]:
+            first = max(0, stop - window.steps if sliding else segment.start - (window.steps if window else 0))
+            at = slice(first, stop)
+            outputs, seen = row(layers, x[at, b], known[first], starts[at, b], real[at, b], initial)
+            for t in [stop - 1] if sliding else range(segment.start, stop):
+                if outputs[t - first] is not None:
+                    y[t, b] = outputs[t - first][0].detach()
+                    total = total + (outputs[t - first][0] * dy[t, b]).sum()
+        if dstate is not None and seen[-1] is not None:
+            for leaf, given, dim in zip(tensors(seen[-1]), dstate, batch_dims(layers, seen[-1]), strict=True):
+                total = total + (leaf * given.narrow(dim, b, 1)).sum()
+    return total, y[segment]
+
+
+def gradients(total, inputs):
+    """With zeros for None."""
+    found = torch.autograd.grad(total, inputs, allow_unused=True) if total.requires_grad else [None] * len(inputs)
+    return [torch.zeros_like(tensor) if g is None else g for g, tensor in zip(found, inputs, strict=True)]
+
+
+def close(ours, expected, tolerance=None):
+    ours, expected = tensors(ours), tensors(expected)
+    assert len(ours) == len(expected)
+    for a, b in zip(ours, expected, strict=True):
+        limit = tolerance or (1e-10 if a.dtype is b.dtype is torch.float64 else 2e-4)
+        torch.testing.assert_close(a.to(b.dtype), b, rtol=limit, atol=limit)
+
+
+def least_memory(run):
+    """The smallest bound that `run(memory)` takes, as its error states it."""
+    try:
+        run(1)
+    except ValueError as error:
+        return int(str(error).split("needs at least ")[1].split()[0])
+    raise AssertionError("a bound of one byte was accepted")

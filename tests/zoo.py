@@ -1,0 +1,110 @@
+"""Small layers of every kind. They remember, so that a window one step longer gives another gradient."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+
+import throughtime as tt
+
+INPUTS = 3
+
+
+class Pair(NamedTuple):
+    fast: torch.Tensor
+    slow: torch.Tensor
+
+
+class Gated(nn.Module):
+    """Starts from a state that is not zero, which only it knows."""
+
+    def __init__(self, inputs=INPUTS, size=4):
+        super().__init__()
+        self.size, self.mix = size, nn.Linear(inputs + size, size)
+
+    def forward(self, x_t, state):
+        h = x_t.new_full((len(x_t), self.size), 0.3) if state is None else state["h"]
+        h = 0.9 * h + 0.3 * torch.tanh(self.mix(torch.cat([x_t / x_t.norm(dim=1, keepdim=True), h], 1)))
+        return h.sin(), {"h": h}
+
+
+class TwoSpeeds(nn.Module):
+    """Returns its state alone, with the batch on axis 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.into, self.across = nn.Linear(INPUTS, 4), nn.Linear(4, 4, bias=False)
+        self.unused = nn.Parameter(torch.ones(2))
+
+    def forward(self, x_t, state):
+        fast = torch.tanh(self.into(x_t).T + self.across.weight @ state.slow)
+        return Pair(fast, 0.9 * state.slow + 0.2 * fast * state.fast)
+
+    @staticmethod
+    def start(x_t):
+        return Pair(x_t.new_ones(4, len(x_t)), x_t[:, 0].expand(4, -1))
+
+
+class Scan(nn.Module):
+    def __init__(self, inputs=INPUTS):
+        super().__init__()
+        self.into = nn.Linear(inputs, 4)
+
+    def forward(self, x, total):
+        totals = self.into(x).tanh().cumsum(0) + (0 if total is None else total)
+        return totals.sin(), totals[-1]
+
+
+def remembering(module):
+    """With the forget gate of an LSTM, or the update gate of a GRU, held open."""
+    with torch.no_grad():
+        for name, bias in module.named_parameters():
+            if name.startswith("bias_hh") and not isinstance(module, nn.RNN | nn.RNNCell):
+                bias[module.hidden_size : 2 * module.hidden_size] += 2
+    return module
+
+
+def hooked(module):
+    module.register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:]))
+    return module
+
+
+def frames(inputs, outputs, **bound):
+    return tt.Framewise(nn.Sequential(nn.Linear(inputs, outputs), nn.Tanh()), **bound)
+
+
+STOCK = {
+    "lstm": lambda: remembering(nn.LSTM(INPUTS, 4, 2)),
+    "gru": lambda: remembering(nn.GRU(INPUTS, 5, 2)),
+    "no bias": lambda: nn.LSTM(INPUTS, 4, bias=False),
+    "cells": lambda: [remembering(nn.LSTMCell(size, 4)) for size in (INPUTS, 4, 4)],
+    "module and cell": lambda: [remembering(nn.GRU(INPUTS, 4, 2)), remembering(nn.GRUCell(4, 4))],
+    "unlike": lambda: [remembering(nn.LSTM(INPUTS, 5)), remembering(nn.GRUCell(5, 3))],
+    "encoded": lambda: [frames(INPUTS, 5), remembering(nn.LSTM(5, 4)), frames(4, 2)],
+    "frozen ends": lambda: [
+        tt.Frozen(nn.Linear(INPUTS, 5), chunk_size=2),
+        remembering(nn.GRU(5, 4)),
+        tt.Frozen(nn.Linear(4, 2), chunk_size=2),
+    ],
+    "mixed": lambda: [frames(INPUTS, 4, chunk_size=2), remembering(nn.LSTM(4, 4)), frames(4, 3), tt.Cell(Gated())],
+}
+OTHERS = {
+    "projection": lambda: remembering(nn.LSTM(INPUTS, 5, 2, proj_size=2)),
+    "tanh": lambda: nn.RNN(INPUTS, 4, 2),
+    "relu": lambda: [nn.RNNCell(INPUTS, 6, nonlinearity="relu"), nn.RNNCell(6, 6, nonlinearity="relu")],
+    "weight norm": lambda: weight_norm(remembering(nn.LSTM(INPUTS, 4)), "weight_hh_l0"),
+    "hooked cells": lambda: [hooked(remembering(nn.LSTMCell(INPUTS, 4))), hooked(nn.GRUCell(4, 2))],
+    "cell": lambda: tt.Cell(Gated()),
+    "two cells": lambda: [tt.Cell(Gated()), tt.Cell(Gated(4, 2))],
+    "state cell": lambda: tt.Cell(TwoSpeeds(), lambda s: (s.fast + s.slow).T, init=TwoSpeeds.start, batch_dim=1),
+    "multistep": lambda: tt.Multistep(Scan()),
+    "wrapped lstm": lambda: tt.Multistep(remembering(nn.LSTM(INPUTS, 4))),
+}
+LAYERS = STOCK | OTHERS
+
+
+def make(name, dtype=torch.float64, device="cpu"):
+    torch.manual_seed(0)
+    layers = LAYERS[name]()
+    return (nn.ModuleList(layers) if isinstance(layers, list) else layers).to(device, dtype)
