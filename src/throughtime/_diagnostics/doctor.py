@@ -86,9 +86,8 @@ class Examination(AbstractContextManager[Report]):
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> bool:
         self._stack.close()
         run, report, guarded = self._watcher.run, self._report, self._watcher.guarded
-        report.ending = _ending(error)
+        report.ending = run.ending = _ending(error)
         if error is not None and report.ending == "crashed":
-            run.crashed = True
             frames = list(traceback.walk_tb(trace))[1 if self._script else 0 :]
             guarded(run.tell, "on_crash", Crash(error, run.sites.build(frames), frames))
         guarded(run.tell, "on_end")

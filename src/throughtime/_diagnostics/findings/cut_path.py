@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import replace
 
 from ..observe import names, source
 from ..observe.graph import Backward
-from ..observe.ops import Op
+from ..observe.ops import LEAVING, Op
 from ..observe.origins import Cut
 from ..observe.run import Check, Run
 from ..observe.sites import Line
 from ..observe.weights import Weight
 from ..report import Severity
 
-_LEAVING = frozenset({"numpy", "__array__", "item", "tolist", "__float__"})
 _REWRAPPING = frozenset({"tensor", "as_tensor", "new_tensor", "nn.Parameter", "Variable"})
 _CONSEQUENCES = ("evaluation-holds-graph", "gradient-discarded", "frozen-batchnorm", "state-cut-every-step")
 
@@ -27,7 +27,7 @@ def describe(cut: Cut) -> tuple[str, str]:
             "Gradients are turned off here",
             "Run this with gradients on; to freeze weights, use requires_grad_(False).",
         )
-    if cut.how in _REWRAPPING | _LEAVING:
+    if cut.how in _REWRAPPING | LEAVING:
         fix = "Keep it a tensor throughout: use torch.stack, torch.cat or .to(), not NumPy, .item() or a constructor."
         return f"This copies {what} without its history", fix
     if cut.how in ("detach", "detach_", "data", "set data"):
@@ -41,14 +41,14 @@ class CutPath(Check):
         self.feeding: dict[Line, Cut] = {}  # cuts from which a value has reached a loss
         self.leaving: dict[Line, Cut] = {}  # values that left torch during this forward pass
         self.returned: dict[Line, Cut] = {}  # those after which something came back in
+        self.penalised = self.informed = 0  # weights that a penalty on their size reaches, and that data does
         self.computed_on: set[Line] = set()  # cuts whose value is the input of a layer that learns
 
     def on_op(self, op: Op) -> None:
         if op.origin.direct and op.origin.marks:
             self.computed_on.update(cut.line for cut in op.origin.marked(Cut))
-        if op.name in _LEAVING:
-            # The latest cut is the one at this line: detach() comes before numpy().
-            cut = max(op.origin.marked(Cut), key=lambda cut: cut.tick, default=None)
+        if op.name in LEAVING:
+            cut, _ = self.run.lineage.left.get(op.site, (None, 0))
             if cut and cut.passes == self.run.iteration - 1 and cut.made > self.run.last_backward:
                 self._keep(self.leaving, cut)
         elif self.leaving and op.graph and not op.site.managed:
@@ -69,6 +69,11 @@ class CutPath(Check):
         cuts[cut.line] = replace(cut, weights=cut.weights | known.weights) if known else cut
 
     def on_backward(self, backward: Backward) -> None:
+        for origin in backward.fresh:
+            if origin.pure or (origin.scalar and origin.op in ("add", "add_", "sub")):
+                self.penalised |= origin.direct
+            else:
+                self.informed |= origin.weights if origin.op == "unseen" else origin.direct
         for cut in backward.loss.marked(Cut):
             self._keep(self.feeding, cut)
         if not any(self._is_weight(leaf) for leaf in backward.leaves):
@@ -96,7 +101,12 @@ class CutPath(Check):
     def on_end(self) -> None:
         weights, starved = self.run.weights, 0
         for weight in weights.all:
-            if not (weight.gradients or weight.written) and any(trainer.steps for trainer in weight.trainers):
+            only_penalised = weight.bit & self.penalised & ~self.informed and math.prod(weight.shape) > 1
+            if (
+                (only_penalised or not weight.gradients)
+                and not weight.written
+                and any(trainer.steps for trainer in weight.trainers)
+            ):
                 starved |= weight.bit
         # The cut that explains most comes first; of those in a row, the one nearest to the loss.
         for cuts in (self.feeding, self.returned):
@@ -106,7 +116,7 @@ class CutPath(Check):
                     what, fix = describe(cut)
                     message = (
                         f"{what}, between the loss and {weights.listed(behind)}. The optimizer holds these weights, "
-                        f"but they got no gradient in {self.run.updates} updates."
+                        f"but in {self.run.updates} updates they got no gradient from the data."
                     )
                     fix += " If they are not meant to learn, leave them out of the optimizer."
                     severity: Severity = "note" if self._deliberate(cut, list(weights.among(behind))) else "warning"
@@ -114,7 +124,7 @@ class CutPath(Check):
 
     def _deliberate(self, cut: Cut, starved: list[Weight]) -> bool:
         """Whether the weights look like a fixed backbone, in eval mode, or like the target copy of trained ones."""
-        trained = [weight for weight in self.run.weights.all if weight.trained]
+        trained = [weight for weight in self.run.weights.all if weight.trained and weight not in starved]
         if all(weight.evaluating for weight in starved) and not all(weight.evaluating for weight in trained):
             return True
         unmatched = Counter(weight.shape for weight in starved) - Counter(weight.shape for weight in trained)

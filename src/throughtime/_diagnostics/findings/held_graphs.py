@@ -90,7 +90,12 @@ class EvaluationHoldsGraph(Check):
         trained = self.run.iteration > 1
         for site, pile in self.piles.items():
             large = pile.peak >= _MANY * self.repeats or pile.rises > _MANY
-            if large and not site.reached and site.caller not in self.feeding and (trained or not self.run.crashed):
+            if (
+                large
+                and not site.reached
+                and site.caller not in self.feeding
+                and (trained or self.run.ending != "crashed")
+            ):
                 outside = [line for line in site.lines if not line.in_module and line not in self.training]
                 self._report(outside[-1] if outside else site.caller, pile, trained or pile.evaluating)
         for pile in self.shared.values():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..observe import names
+from ..observe import names, source
 from ..observe.graph import Backward
 from ..observe.ops import Op
 from ..observe.origins import Origin, WeakTable
@@ -89,7 +89,7 @@ class InPlaceWrite(Check):
         if not candidates:
             return
         write = max(candidates, key=lambda write: write.tick)
-        what = names.quoted(self._name(saved), "a tensor")
+        what = names.quoted(source.written(write.line) or self._name(saved), "a tensor")
         who = f"`{needer.op}` at {needer.site.line}" if needer else "an earlier operation"
         message = (
             f"This changes {what} in place, after {who} saved it for the backward pass in iteration "

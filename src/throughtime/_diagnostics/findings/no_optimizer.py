@@ -51,5 +51,8 @@ class NoOptimizer(Check):
             site = weight.created[0]
             made = next((line for line in reversed(site.lines) if line.function != "__init__"), site.line)
             return made, "They are made here, after the optimizer.", "Make the layer once, before the optimizer."
+        if weight.created and weight.name.startswith("a "):
+            fix = "Store the nn.Parameter itself on the module: convert the tensor before it is wrapped, not after."
+            return weight.created[0].line, "The parameter is made here, but no module keeps it.", fix
         fix = "Give them to the optimizer. If they are meant to stay fixed, say so with requires_grad_(False)."
         return otherwise, "", fix

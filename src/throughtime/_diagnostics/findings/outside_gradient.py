@@ -18,6 +18,7 @@ from ..observe.sites import Site
 from ..observe.trend import Trend
 
 _CONSEQUENCES = ("gradient-fades-over-updates", "gradient-fades-over-lags", "gradient-explodes")
+_EACH_STEP = "Give each step's output its own gradient: stack the outputs, and use tt.inject."
 _REDUCING = ("SumBackward", "MeanBackward", "NegBackward", "DivBackward")
 _LIKELIHOODS = frozenset({"log", "log_softmax", "logsumexp", "cross_entropy", "binary_cross_entropy_with_logits"})
 
@@ -40,6 +41,7 @@ class _Injection:
     norm: Trend = field(default_factory=Trend)
     rises: int = 0
     last_step_only: int = 0
+    all_left: int = 0
     final_row_only: int = 0
 
     @property
@@ -96,7 +98,12 @@ class OutsideGradient(Check):
             norm = gradient.detach().float().norm().item()
             seen.rises += bool(seen.norm.count and norm > seen.norm.late[-1])
             seen.norm.add(norm)
-            if output.looped:
+            if output.looped and not backward.stale:  # or else each step may be getting a pass of its own
+                seen.all_left += not implied and any(
+                    cut.source is output.site and cut.shape == gradient.shape and cut.made > self.run.last_backward
+                    for cut, count in self.run.lineage.left.values()
+                    if count > 1 and len(backward.roots) == 1
+                )
                 seen.last_step_only += self._gathered(gradient, output, backward)
                 if gradient.dim() == 3 and len(gradient) > 2 and not implied:
                     seen.final_row_only += bool(gradient[-1].any() and not gradient[:-1].any())
@@ -125,13 +132,19 @@ class OutsideGradient(Check):
                 fixes.append("Compute it from the current sequence alone: empty whatever collects it at each update.")
             if seen.last_step_only > count / 2:
                 faults.append("is gathered from all the steps, but given to the output of only one")
-                fixes.append("Give each step's output its own gradient: stack the outputs, and use tt.inject.")
+                fixes.append(_EACH_STEP)
             if faults:
                 message = (
                     f"The outside gradient {seen.name} {', and '.join(faults)}. That can drive the units into "
                     "saturation, where the weights' gradient fades over updates; it is not a matter of long lags."
                 )
                 self.report("outside-gradient", "warning", site.line, message, " ".join(fixes), _CONSEQUENCES)
+            elif seen.all_left > count / 2:
+                message = (
+                    f"The outputs of all the steps are taken out of torch, but the outside gradient {seen.name} is "
+                    "given to only one of them."
+                )
+                self.report("outside-gradient", "note", site.line, message, _EACH_STEP)
             elif seen.final_row_only == count:
                 message = f"In all {count} passes the outside gradient {seen.name} is zero for every step but the last."
                 self.report("outside-gradient", "note", site.line, message, "If every output matters, fill them all.")

@@ -127,6 +127,8 @@ class StaleGraph(Check):
         user, old = edge
         assert old.spent is not None
         line, name = self.reuses.get((user.site, old.site), (user.site.line, None)) if user else (None, None)
+        if user and user.op in _FILLING:
+            name = source.written(user.site.line) or name
         name = name or self._find_name(old)
         what = names.quoted(name, "a tensor")
         evidence = (
@@ -201,7 +203,19 @@ class StaleGraph(Check):
             )
         else:
             fix = "Compute it under torch.no_grad(), or wrap the module in tt.Frozen."
-        return _Cause("computed-once", maker.site.caller, "This is computed once, with history, and then reused.", fix)
+        return _Cause(
+            "computed-once",
+            _own_line(maker.site, user, backward),
+            "This is computed once, with history, and then reused.",
+            fix,
+        )
+
+
+def _own_line(site: Site, user: Origin | None, backward: Backward) -> Line:
+    """The innermost line, outside modules if possible, that made the old tensor and has no part in the new graph."""
+    shared = {line for origin in backward.fresh for line in origin.site.lines}
+    lines = site.apart_from(user.site if user else backward.site)
+    return next((line for line in reversed(lines) if not line.in_module and line not in shared), lines[0])
 
 
 def _is_loss(user: Origin, old: Origin) -> bool:

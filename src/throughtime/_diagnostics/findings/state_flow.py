@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
 
 import torch
 
@@ -72,18 +74,29 @@ class StateFlow(Check):
                 slot.iteration, slot.cuts, slot.blanks = self.run.iteration, 0, 0
             slot.calls += 1
             cuts = [cut for cut in known.marked(Cut) if cut.weights & weight.bit] if known else []
-            tick = known.tick if known else id(tensor)
-            if cuts and tick != slot.tick:
+            cuts = cuts or self._through_numpy(tensor, known, weight.bit)
+            tick = known.tick if known else -id(tensor)
+            if cuts and (tick != slot.tick or not known):
                 self.remembers.add(layer)
                 slot.cut, slot.cuts, slot.cuts_ever = max(cuts, key=lambda c: c.tick), slot.cuts + 1, slot.cuts_ever + 1
                 slot.longest_cuts = max(slot.longest_cuts, slot.cuts)
             elif tick == slot.tick or (known and known.op in FACTORIES):
                 slot.blanks += 1
                 if slot.blanks == _STEPS and slot.blank_line is None:
-                    slot.blank_line = _restart_line(op.site, known if tick != slot.tick else None)
-                    slot.name = self.run.name(tensor) if known is None or known.site.direct else None
+                    remade = known if tick != slot.tick else None
+                    slot.blank_line = _restart_line(self.run, op.site, tensor, remade)
+                    slot.name = self.run.name(tensor)
                 slot.longest_blanks = max(slot.longest_blanks, slot.blanks)
             slot.tick = tick
+
+    def _through_numpy(self, state: torch.Tensor, known: Origin | None, bit: int) -> list[Cut]:
+        """An output of the same layer and shape that left torch, if the state has just come in from outside."""
+        if known and (known.marks or known.op not in ("tensor", "as_tensor")):
+            return []
+        left = (cut for cut, _ in self.run.lineage.left.values())
+        return [
+            cut for cut in left if cut.weights & bit and cut.shape == state.shape and cut.made > self.run.last_backward
+        ]
 
     def on_end(self) -> None:
         for (site, layer), slot in self.slots.items():
@@ -125,8 +138,22 @@ class HandwrittenStateCut(Check):
             if by_hand and cut.chain >= _STEPS - 1 and cut.passes == self.run.iteration - 1:
                 trained = cut.weights & loss.weights
                 if trained and not trained & loss.looped and cut.shape:
-                    # With no layer between it and the loss, the value may be a prediction that is fed back.
-                    self.chains[cut.site] = cut, trained, bool(loss.weights & ~cut.weights)
+                    self.chains[cut.site] = cut, trained, self._scored(backward, cut.source) < 2
+
+    def _scored(self, backward: Backward, site: Site) -> int:
+        """How many values from a site go straight into the loss. Those are predictions, and may be cut on purpose."""
+        todo: list[Any] = [root.grad_fn for root in backward.roots if root.grad_fn]
+        seen, found = {None, *todo}, set()
+        while todo:
+            node = todo.pop()
+            origin = node.metadata.get(self.run.lineage.key)
+            if origin and origin.site is site:
+                found.add(origin)
+            elif not (origin and origin.direct):
+                parents = {parent for parent, _ in node.next_functions} - seen
+                seen |= parents
+                todo += parents
+        return len(found)
 
     def on_end(self) -> None:
         for site, (cut, trained, hidden) in self.chains.items():
@@ -163,8 +190,11 @@ class HandwrittenStateNotPassed(Check):
                 return
             self.counts[weights] = count = self.counts.get(weights, 0) + 1
             if count == _STEPS and weights not in self.blank:
-                line = _restart_line(op.site, blank.origin if blank.origin.tick > self.last else None)
-                self.blank[weights] = op.site, line, self._name(blank.origin)
+                found = names.visible(self.run.frames()[::-1])
+                held = ((name, value) for name, value in found if self.run.lineage.table.get(value) is blank.origin)
+                name, state = next(held, (None, op.inputs[0]))
+                remade = blank.origin if blank.origin.tick > self.last else None
+                self.blank[weights] = op.site, _restart_line(self.run, op.site, state, remade), name
             self.last = op.origin.tick
 
     def _zeros(self, op: Op) -> _Blank | None:
@@ -174,10 +204,6 @@ class HandwrittenStateNotPassed(Check):
                     return None
                 return _Blank(known, tuple(tensor.shape))
         return None
-
-    def _name(self, origin: Origin) -> str | None:
-        found = names.visible(self.run.frames()[::-1])
-        return next((name for name, value in found if self.run.lineage.table.get(value) is origin), None)
 
     def on_backward_done(self, backward: Backward) -> None:
         self.counts.clear()
@@ -202,8 +228,18 @@ def _report_cut(check: Check, cut: Cut, steps: int, weights: str, severity: Seve
     check.report("state-cut-every-step", severity, cut.line, message, fix, _CONSEQUENCES)
 
 
-def _restart_line(site: Site, remade: Origin | None) -> Line:
-    """The line in the time loop that makes a new state, or else the call there that should pass one."""
-    if remade is not None and remade.site.direct:
-        site = remade.site
-    return next((line for line in reversed(site.lines) if source.in_loop(line)), site.line)
+def _restart_line(run: Run, site: Site, state: object, remade: Origin | None) -> Line:
+    """The line that makes a new state at each step, or else the call that should pass the old one."""
+    depth, frames = len(site.lines) - 1, run.frames()
+    while depth and not source.in_loop(site.lines[depth]) and _left_to_caller(frames[depth], site.lines[depth], state):
+        depth -= 1
+    made = remade.site.lines if remade and remade.site.direct else ()
+    return made[depth] if len(made) > depth and made[:depth] == site.lines[:depth] else site.lines[depth]
+
+
+def _left_to_caller(frame: FrameType, line: Line, state: object) -> bool:
+    """Whether a function has the state from an argument, or hands on one that is None."""
+    code, found = frame.f_code, names.variables(frame)
+    arguments = [(name, found.get(name)) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
+    handed = any(value is None and [name] in source.operands(line) for name, value in arguments)
+    return handed or any(value is state for _, value in names.walk(arguments, modules=False))

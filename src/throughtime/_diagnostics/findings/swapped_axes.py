@@ -1,13 +1,13 @@
-"""Time and batch axes that have changed places."""
+"""Time and batch axes that have changed places. That raises nothing, but the code around a layer can contradict it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from ..observe.graph import Backward
-from ..observe.ops import CELLS, RECURRENT, Op, Recurrence
+from ..observe.ops import CELLS, RECURRENT, Op, Recurrence, shape_of
 from ..observe.origins import Cut, Mark
-from ..observe.run import Check, Run
+from ..observe.run import Check, Crash, Run
 from ..observe.sites import Line, Site
 
 SWAP_FIX = "Give the layer batch_first={}, or swap the first two axes of its input with transpose(0, 1)."
@@ -18,54 +18,67 @@ class _Swapped(Mark):
     line: Line
     evidence: str
     fix: str
-    by_loader: bool = False
+    by_batching: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class _Shuffled(Mark):
+    """The value comes from a random permutation."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Batched(Mark):
-    """A DataLoader stacked samples into this shape."""
+    """Samples were put together into this shape, by `what`."""
 
     shape: tuple[int, ...]
+    what: str
+
+
+@dataclass(frozen=True, eq=False)
+class _Layer(Mark):
+    """The value comes from a recurrent layer, made at `line`, whose output began with the axes `shape`."""
+
+    line: Line
+    time: int
+    shape: tuple[int, ...]
+    like_state: bool  # its last state has the same shape as its output
 
 
 class AxesSwapped(Check):
-    """Swapped axes raise nothing, but the code around the layer can contradict it."""
-
-    ops = (RECURRENT - CELLS) | {"__getitem__", "stack", "view", "reshape"}
+    ops = (RECURRENT - CELLS) | {"__getitem__", "stack", "view", "reshape", "randperm"}
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.layers: dict[Site, tuple[int, tuple[int, ...], Line]] = {}
         self.reshapes: dict[Site, tuple[int, ...]] = {}
         self.streams: set[Site] = set()  # layers that carry their state on: a loader may be cutting time into windows
         self.found: dict[Site, _Swapped] = {}
+        self.failure: tuple[tuple[object, ...], _Layer] | None = None
 
     def on_op(self, op: Op) -> None:
-        if op.site.managed or not op.outputs or op.outputs[0].is_nested:
+        if op.site.managed or not op.outputs:
             return
-        shape = tuple(op.outputs[0].shape)
+        shape = shape_of(op.outputs[0])
         if op.name in RECURRENT:
             self._layer(op, shape)
+        elif op.name == "randperm":
+            op.origin.mark(_Shuffled(op.site))
         elif op.name == "stack":
             if "collate.py" in op.site.through and len(shape) > 1:
-                op.origin.mark(_Batched(op.site, shape))
+                op.origin.mark(_Batched(op.site, shape, "The DataLoader"))
         elif op.name == "__getitem__":
-            self._index(op)
+            self._index(op, shape)
         elif len(shape) == 3 and shape[0] != shape[1] and min(shape[:2]) > 1:
-            before = tuple(op.inputs[0].shape)
+            before = shape_of(op.inputs[0])
             if before[:2] == shape[1::-1]:
                 self.reshapes[op.site] = before
 
     def _layer(self, op: Op, shape: tuple[int, ...]) -> None:
         call = Recurrence.of(op)
-        if call.time is None or not op.graph:
+        if call.time is None or not op.graph or min(shape[:2]) < 2:
             return
         steps, batch, known = shape[call.time], shape[1 - call.time], op.source(call.x)
         line = self.run.made(call.weight, op.site)
-        if shape == tuple(op.outputs[1].shape):  # the last state could be taken for the output
-            self.layers.pop(op.site, None)
-        else:
-            self.layers[op.site] = call.time, shape, line
+        op.origin.mark(_Layer(op.site, line, call.time, shape[:2], shape[:2] == op.outputs[1].shape[:2]))
         if known and known.site in self.reshapes and known.op in ("view", "reshape"):
             evidence = (
                 f"This turns shape {list(self.reshapes[known.site])} into {list(call.x.shape)} for the layer at "
@@ -75,28 +88,53 @@ class AxesSwapped(Check):
         state = op.source(call.state[0])
         if state and (state.spent or any(state.marked(Cut))):
             self.streams.add(op.site)
-        for batched in known.marked(_Batched) if known else ():
-            if batched.shape[:2] == (steps, batch) and steps != batch and min(steps, batch) > 1:
+        for batched in known.marked(_Batched) if known and steps != batch else ():
+            if batched.shape[:2] == (steps, batch):
                 evidence = (
-                    f"The DataLoader gives batches of {steps} samples with {batch} steps each, but the layer at "
+                    f"{batched.what} gives batches of {steps} samples with {batch} steps each, but the layer at "
                     f"{op.site.line} runs along the {steps} samples as if they were time."
                 )
-                op.origin.mark(_Swapped(op.site, line, evidence, SWAP_FIX.format(not call.time), by_loader=True))
+                op.origin.mark(_Swapped(op.site, line, evidence, SWAP_FIX.format(not call.time), by_batching=True))
 
-    def _index(self, op: Op) -> None:
-        known = op.sources[0]
-        if known is None or known.op not in RECURRENT or known.site not in self.layers or not op.graph:
+    def _index(self, op: Op, result: tuple[int, ...]) -> None:
+        known, shape = op.sources[0], shape_of(op.inputs[0])
+        rows = op.source(op.args[1])
+        if rows and any(rows.marked(_Shuffled)) and len(result) == len(shape) > 1 and result[0] < shape[0]:
+            op.origin.mark(_Batched(op.site, result, f"The random choice at {op.site.line}"))
+        if known is None or not op.graph or len(shape) != 3:
             return
-        time, shape, line = self.layers[known.site]
         index = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
-        last = [type(item) is int and item == -1 for item in (*index, None)[:2]]
-        whole = len(index) <= time or (isinstance(index[time], slice) and index[time] == slice(None))
-        if tuple(op.inputs[0].shape) == shape and last[1 - time] and whole and min(shape[:2]) > 1:
-            evidence = (
-                f"{op.site.line} takes the last step along axis {1 - time} of an output of shape {list(shape)}, but "
-                f"with batch_first={bool(time)} that axis is the batch: the layer runs across the samples."
+        last = [type(item) is int and item == -1 for item in (*index, None, None)[:2]]
+        for layer in known.marked(_Layer) if any(last) else ():
+            time = layer.time
+            whole = len(index) <= time or (isinstance(index[time], slice) and index[time] == slice(None))
+            # Further on, only axes of different sizes show that they have not been transposed.
+            same_axes = shape[:2] == layer.shape and (known.site is layer.site or shape[0] != shape[1])
+            if same_axes and last[1 - time] and whole and not layer.like_state:
+                evidence = (
+                    f"{op.site.line} takes the last step along axis {1 - time} of an output of shape {list(shape)}, "
+                    f"but with batch_first={bool(time)} that axis is the batch: the layer runs across the samples."
+                )
+                op.origin.mark(_Swapped(layer.site, layer.line, evidence, SWAP_FIX.format(not time)))
+
+    def on_op_error(self, op: Op, error: Exception) -> None:
+        """A loss finds one prediction for each of the layer's rows, and one target for each of its steps."""
+        if self.run.iteration > 1 or len(op.inputs) < 2 or not ("loss" in op.name or "entropy" in op.name):
+            return
+        for layer in op.sources[0].marked(_Layer) if op.sources[0] else ():
+            sizes = [shape_of(tensor)[:1] for tensor in op.inputs[:2]]
+            if sizes == [(layer.shape[1 - layer.time],), (layer.shape[layer.time],)] and sizes[0] != sizes[1]:
+                self.failure = error.args, layer
+
+    def on_crash(self, crash: Crash) -> None:
+        if self.failure and self.failure[0] == crash.error.args:
+            layer = self.failure[1]
+            steps, batch = layer.shape[layer.time], layer.shape[1 - layer.time]
+            message = (
+                f"The loss at {crash.site.line} has {steps} targets for {batch} predictions. With batch_first="
+                f"{bool(layer.time)} the layer takes {steps} for the time and {batch} for the batch."
             )
-            op.origin.mark(_Swapped(op.site, line, evidence, SWAP_FIX.format(not time)))
+            self.report("axes-swapped", "error", layer.line, message, SWAP_FIX.format(not layer.time))
 
     def on_backward(self, backward: Backward) -> None:
         for mark in backward.loss.marked(_Swapped):
@@ -104,6 +142,6 @@ class AxesSwapped(Check):
 
     def on_end(self) -> None:
         for site, mark in self.found.items():
-            if not (mark.by_loader and site in self.streams):
+            if not (mark.by_batching and site in self.streams):
                 consequences = ("loss-broadcasts", "gradient-fades-over-lags")
                 self.report("axes-swapped", "warning", mark.line, mark.evidence, mark.fix, consequences)

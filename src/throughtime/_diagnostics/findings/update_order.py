@@ -1,4 +1,4 @@
-"""Zeroing, backward, clipping and the step, in the wrong order or missing."""
+"""Zeroing, backward and the step, in the wrong order or missing."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ..observe.graph import Backward
 from ..observe.run import Action, Check, Run, Update
 from ..observe.sites import Site
 from ..observe.weights import Weight
+from ..report import Severity
 
 _HEALTH = ("gradient-explodes", "gradient-fades-over-updates", "gradient-fades-over-lags")
 
@@ -32,8 +33,9 @@ class NeverZeroed(Check):
         self.found: list[tuple[int, Site, str]] = []
 
     def on_gradient(self, weight: Weight, action: Action, site: Site) -> None:
-        if action in ("clear", "write") and (action == "clear" or weight.bit not in self.added):
+        if action == "clear" or (action in ("write", "scale") and weight.bit not in self.added):
             self.used &= ~weight.bit
+        if action == "clear":
             self.added.pop(weight.bit, None)
             self.cleared[weight.bit] = site
 
@@ -94,6 +96,7 @@ class GradientDiscarded(Check):
         self.wiped: dict[int, Site] = {}  # weights whose fresh gradient was zeroed, since their last step
         self.fresh = 0
         self.empty_steps: Counter[tuple[Site, Site]] = Counter()
+        self.last: Site | None = None
         self.early: set[Site] = set()  # steps that came before the first backward pass
 
     def on_backward_done(self, backward: Backward) -> None:
@@ -124,6 +127,7 @@ class GradientDiscarded(Check):
     def on_update(self, update: Update) -> None:
         for passes in self.passes.values():
             passes.pending = 0 if passes.pending & update.weights else passes.pending
+        self.last = update.site
         if self.run.iteration == 1:
             self.early.add(update.site)
         wiped = [site for bit, site in self.wiped.items() if bit & update.weights]
@@ -132,7 +136,7 @@ class GradientDiscarded(Check):
         if wiped and not self.fresh & update.weights and not any(map(_holds_gradient, weights.among(update.weights))):
             self.empty_steps[update.site, wiped[0]] += 1
             if update.trainer and self.empty_steps[update.site, wiped[0]] > update.trainer.steps / 2:
-                line = update.site.line if update.site in self.early else wiped[0].line
+                line = update.site.line if update.site in self.early else wiped[0].apart_from(update.site)[0]
                 message = (
                     f"The gradients are zeroed at {wiped[0].line}, after backward() and before the step at "
                     f"{update.site.line}, which finds none. {weights.listed(update.weights)} learn nothing."
@@ -158,44 +162,17 @@ class GradientDiscarded(Check):
                 regular = passes.gaps >= 0.75 * (passes.count - passes.lost)
                 fix = "Zero the gradients only after a step, not between the passes that it sums."
                 self.report("gradient-discarded", "warning" if regular else "note", passes.wiper.line, message, fix)
+        if self.last and not self.findings:
+            self._report_idle(self.last)
 
-
-class ClipMisplaced(Check):
-    """Gradients are clipped where it changes nothing."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self.fresh = 0
-        self.stepped = 0
-        self.effective = 0
-        self.clips: dict[Site, tuple[int, bool]] = {}
-
-    def on_backward_done(self, backward: Backward) -> None:
-        if backward.accumulates:
-            self.fresh |= backward.weights
-
-    def on_update(self, update: Update) -> None:
-        self.fresh &= ~update.weights
-        self.stepped |= update.weights
-
-    def on_gradient(self, weight: Weight, action: Action, site: Site) -> None:
-        if action == "clear":
-            self.stepped &= ~weight.bit
-        elif action == "write":
-            self.fresh |= weight.bit
-        elif action == "clip":
-            self.effective |= self.fresh & weight.bit
-            self.clips[site] = self.clips.get(site, (0, False))[0] | weight.bit, bool(self.stepped & weight.bit)
-
-    def on_end(self) -> None:
-        for site, (weights, after_step) in self.clips.items():
-            learning = sum(weight.bit for weight in self.run.weights.among(weights) if weight.gradients)
-            if learning and not weights & self.effective and self.run.updates:
-                when = "after the step has used them" if after_step else "after they are zeroed and before backward()"
-                message = (
-                    f"The gradients of {self.run.weights.listed(learning)} are clipped {when}. All "
-                    f"{self.run.updates} updates were made with unclipped gradients."
-                )
-                self.report(
-                    "clip-misplaced", "warning", site.line, message, "Clip between backward() and step().", _HEALTH
-                )
+    def _report_idle(self, step: Site) -> None:
+        weights = self.run.weights
+        idle = [w for w in weights.all if w.gradients > 2 and w.trainers and not w.trained and not w.evaluating]
+        if idle:
+            made = idle[0].trainers[-1].line
+            message = (
+                f"{weights.listed(sum(weight.bit for weight in idle))} got gradients in {idle[0].gradients} backward "
+                f"passes, but their optimizer{f', made at {made},' if made else ''} never stepped."
+            )
+            severity: Severity = "warning" if self.run.ending == "finished" else "note"  # its turn may be yet to come
+            self.report("gradient-discarded", severity, step.line, message, "Call step() on that optimizer too.")

@@ -8,7 +8,7 @@ import torch
 
 from . import source
 from .names import is_tensor
-from .ops import CELLS, DETACHING, RECURRENT, SHAPED_LIKE, Op, Recurrence, shape_of
+from .ops import CELLS, DETACHING, LEAVING, RECURRENT, SHAPED_LIKE, Op, Recurrence, shape_of
 from .origins import Cut, Origin, WeakTable
 from .sites import Line, Site
 from .weights import Weights
@@ -27,6 +27,7 @@ class Lineage:
         self.tick = 0
         self.iteration = 1
         self.no_grad: Site | None = None  # where gradients were last turned off
+        self.left: dict[Site, tuple[Cut, int]] = {}  # what last left torch at a site, and how often in that iteration
         self._cut_lines: dict[tuple[Site | None, Site], Line] = {}
 
     def new(self, site: Site, op: str) -> Origin:
@@ -109,6 +110,9 @@ class Lineage:
         origin.weights = behind | origin.direct
         origin.looped |= behind & origin.direct
         if op.graph:
+            if op.written and live and op.sources[0] and (whole := op.sources[0].data_of):
+                self._cut(op, *live)
+                whole.inherit(origin.marks)
             origin.pure, origin.scalar = pure and bool(origin.direct), op.outputs[0].numel() == 1
             if op.name in RECURRENT and op.name not in CELLS and Recurrence.of(op).steps > 1:
                 origin.looped |= origin.direct
@@ -116,16 +120,28 @@ class Lineage:
             if live is not None:
                 self._cut(op, *live)
             origin.weights = origin.looped = origin.direct = 0
+            if op.name in ("data", "__getitem__") and (known := op.sources[0]):
+                origin.data_of = known.data_of or (known if op.name == "data" else None)
+            elif op.name in LEAVING:
+                self._leave(op)
         self._attach(op)
+
+    def _leave(self, op: Op) -> None:
+        # The latest cut is the one at this line: detach() comes before numpy().
+        cut = max(op.origin.marked(Cut), key=lambda cut: cut.tick, default=None)
+        if cut and cut.passes == self.iteration - 1:
+            last, count = self.left.get(op.site, (cut, 0))
+            self.left[op.site] = cut, count + 1 if last.passes == cut.passes else 1
 
     def _cut(self, op: Op, tensor: torch.Tensor, known: Origin | None) -> None:
         origin, site, how = op.origin, op.site, op.name
         marks, origin.marks = origin.marks, {key: mark for key, mark in origin.marks.items() if mark.crosses_cuts}
         if site.managed or not origin.weights:
             return
-        line = site.line
         if how not in DETACHING and not torch.is_grad_enabled():
             how, line = "no_grad", self._no_grad_line(site)
+        else:
+            how, line = "data" if op.graph else how, self._cut_line(site)
         last = marks.get((Cut, site))
         follows = isinstance(last, Cut) and last.weights & origin.weights and last.passes == self.iteration - 1
         chain = last.chain + 1 if isinstance(last, Cut) and follows and self._one_step(tensor, origin) else 0
@@ -151,6 +167,12 @@ class Lineage:
             seen |= parents
             todo += parents
         return not todo
+
+    def _cut_line(self, site: Site) -> Line:
+        if (None, site) not in self._cut_lines:
+            choices = (line for line in reversed(site.lines) if not source.only_cuts(line))
+            self._cut_lines[None, site] = next(choices, site.line)
+        return self._cut_lines[None, site]
 
     def _no_grad_line(self, site: Site) -> Line:
         """The `with` statement or decorator that turned gradients off."""

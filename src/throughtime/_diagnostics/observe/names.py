@@ -126,5 +126,5 @@ def quoted(name: str | None, otherwise: str) -> str:
 
 def listed(names: Iterable[str]) -> str:
     """Up to three names, and a count of the rest."""
-    shown = [f"`{name}`" for name in dict.fromkeys(names)]
+    shown = [name if name.startswith("a ") else f"`{name}`" for name in dict.fromkeys(names)]
     return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "")

@@ -14,6 +14,7 @@ from .sites import Site
 CELLS = frozenset({"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"})
 RECURRENT = CELLS | {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 DETACHING = frozenset({"detach", "detach_", "data"})
+LEAVING = frozenset({"numpy", "__array__", "item", "tolist", "__float__"})
 # These take only a shape, a dtype or a device from their tensor argument.
 SHAPED_LIKE = frozenset(
     {f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")}

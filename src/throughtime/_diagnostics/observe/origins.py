@@ -108,6 +108,7 @@ class Origin:
         pure: It is computed from weights alone, like ``weight.T``, and counts as them.
         marks: Shared with other origins: replace it, never change it.
         alias: It shares memory with this weight or, if `is_gradient`, with the weight's gradient.
+        data_of: It is the `.data` of a tensor with this origin, so a write to it shows there, without history.
         user: The site of the first operation that read it; `consumer` of the first that built a graph on it.
         spent: The last backward pass that went through it.
     """
@@ -124,6 +125,7 @@ class Origin:
     marks: dict[Hashable, Mark] = field(default_factory=dict)
     alias: Weight | None = None
     is_gradient: bool = False
+    data_of: Origin | None = None
     user: Site | None = None
     consumer: Site | None = None
     spent: Pass | None = None

@@ -152,11 +152,8 @@ class Patches:
         """Attention layers leave their fused path under any torch function mode, which would change their results."""
 
         def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if (
-                not self._active()
-                or module.training
-                or torch.overrides._get_current_function_mode() is not self.watcher
-            ):
+            learns = module.training or (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
+            if not self._active() or learns or torch.overrides._get_current_function_mode() is not self.watcher:
                 return original(module, *args, **kwargs)
             with torch.overrides._pop_mode_temporarily():
                 return original(module, *args, **kwargs)

@@ -21,7 +21,7 @@ from .origins import WeakTable
 from .sites import Line, Site, Sites
 from .weights import Trainer, Weight, Weights
 
-Action = Literal["clear", "clip", "write", "read"]
+Action = Literal["clear", "clip", "scale", "write", "read"]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Run:
         self.lineage = Lineage(self.weights)
         self.trainers: list[Trainer] = []
         self.updates = 0
-        self.crashed = False
+        self.ending = "running"  # as in the report
         self.autocast: Line | None = None  # the outermost open autocast block
         self.modes: WeakTable[tuple[Site, int]] = WeakTable()  # the last train() or eval() called on a module
         self.last_mode: Site | None = None

@@ -11,6 +11,8 @@ from types import FrameType
 from .sites import Line
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_CUTTING = {"detach", "detach_", "clone", "to", "cpu", "numpy", "Variable"}
+_NESTING = {"tuple", "list", "dict", "items", "zip", "isinstance", "is_tensor", "type"}
 _STORING = {"append", "appendleft", "extend", "insert", "add", "put", "setdefault", "update"}
 
 
@@ -98,6 +100,16 @@ def uses_argument(line: Line) -> bool:
     return any(parts[0] in arguments for parts in operands(line))
 
 
+def only_cuts(line: Line) -> bool:
+    """Whether a line's function does nothing but detach what it is given, so that the choice is its caller's."""
+    function = _function(line)
+    if function is None or function.name == "forward":
+        return False
+    nodes = [node for statement in function.body for node in ast.walk(statement)]
+    called = {_last_name(node.func) for node in nodes if isinstance(node, ast.Call)}
+    return called <= _CUTTING | _NESTING | {function.name} and not any(isinstance(node, ast.BinOp) for node in nodes)
+
+
 def stores(line: Line) -> bool:
     """Whether a statement puts something into a container."""
     node = statement(line)
@@ -115,7 +127,17 @@ def receiver(line: Line) -> str | None:
     for node in _expressions(statement(line)):
         if isinstance(node, ast.Attribute) and node.attr in ("detach", "detach_", "data", "item", "numpy", "tolist"):
             return ast.unparse(node.value)
-    return None
+    return next((".".join(parts) for parts in reversed(operands(line)) if parts[0] != "torch"), None)
+
+
+def written(line: Line) -> str | None:
+    """The expression that a statement writes to in place."""
+    node = statement(line)
+    for target in [node.target] if isinstance(node, ast.AugAssign) else getattr(node, "targets", ()):
+        if isinstance(target, ast.Subscript) or isinstance(node, ast.AugAssign):
+            return ast.unparse(target.value if isinstance(target, ast.Subscript) else target)
+    methods = (part for part in _expressions(node) if isinstance(part, ast.Attribute) and part.attr.endswith("_"))
+    return next((ast.unparse(method.value) for method in methods), None)
 
 
 def _last_name(node: ast.AST) -> str | None:

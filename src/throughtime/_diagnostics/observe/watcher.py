@@ -58,6 +58,7 @@ _WRITING = frozenset({"__setitem__", "set data", "__iand__", "__ior__", "__ixor_
 _NOT_WRITING = frozenset({"share_memory_", "detach_"})
 _ALIASING = DETACHING | {"view", "view_as", "flatten", "t", "T", "__getitem__", "narrow"}
 _CLEARING = frozenset({"zero_", "_foreach_zero_"})
+_SCALING = frozenset({"mul_", "div_", "_foreach_mul_", "_foreach_div_"})
 _CLAMPING = frozenset({"clamp_", "clip_"})
 
 
@@ -272,4 +273,4 @@ def _transformed() -> bool:
 def _action(op: Op) -> Action:
     if op.name in _CLEARING or (op.name in ("fill_", "mul_") and len(op.inputs) == 1 and op.args[1:] == (0,)):
         return "clear"
-    return "clip" if op.name in _CLAMPING else "write"
+    return "clip" if op.name in _CLAMPING else "scale" if op.name in _SCALING else "write"

@@ -1,0 +1,58 @@
+"""Gradients are clipped where it changes nothing."""
+
+from __future__ import annotations
+
+from ..observe.graph import Backward
+from ..observe.run import Action, Check, Run, Update
+from ..observe.sites import Site
+from ..observe.weights import Weight
+
+
+class ClipMisplaced(Check):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.fresh = 0
+        self.stepped = 0
+        self.effective = 0
+        self.step: Site | None = None
+        self.scaled: dict[int, Site] = {}  # used gradients, scaled by hand: a kind of momentum, unless they are cleared
+        self.clips: dict[Site, tuple[int, bool]] = {}
+
+    def on_backward_done(self, backward: Backward) -> None:
+        if backward.accumulates:
+            self.fresh |= backward.weights
+            self.scaled.clear()
+
+    def on_update(self, update: Update) -> None:
+        self.fresh &= ~update.weights
+        self.stepped |= update.weights
+        self.step = update.site
+
+    def on_gradient(self, weight: Weight, action: Action, site: Site) -> None:
+        if action == "clear":
+            if scaling := self.scaled.pop(weight.bit, None):
+                self._note(weight, scaling)
+            self.stepped &= ~weight.bit
+        elif action == "write":
+            self.fresh |= weight.bit
+        elif action == "scale" and weight.bit & self.stepped & ~self.fresh:
+            self.scaled[weight.bit] = site
+        elif action == "clip":
+            self.effective |= self.fresh & weight.bit
+            self._note(weight, site)
+
+    def _note(self, weight: Weight, site: Site) -> None:
+        self.clips[site] = self.clips.get(site, (0, False))[0] | weight.bit, bool(self.stepped & weight.bit)
+
+    def on_end(self) -> None:
+        for site, (weights, after_step) in self.clips.items():
+            learning = sum(weight.bit for weight in self.run.weights.among(weights) if weight.gradients)
+            if learning and not weights & self.effective and self.step:
+                when = "after the step has used them" if after_step else "after they are zeroed and before backward()"
+                message = (
+                    f"The gradients of {self.run.weights.listed(learning)} are clipped {when}. All "
+                    f"{self.run.updates} updates were made with unclipped gradients."
+                )
+                line, fix = site.apart_from(self.step)[0], "Clip between backward() and step()."
+                consequences = ("gradient-explodes", "gradient-fades-over-updates", "gradient-fades-over-lags")
+                self.report("clip-misplaced", "warning", line, message, fix, consequences)
