@@ -1,12 +1,13 @@
 """One contract, over layer × window × memory × backend × device: the gradient is that of the naive loop."""
 
+import zlib
 from itertools import pairwise
 
 import oracle
 import pytest
 import torch
 import zoo
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -20,6 +21,8 @@ SETUPS += [pytest.param("lstm", torch.float32, "torch", "cpu", id="lstm, oneDNN"
 if torch.cuda.is_available():
     SETUPS += [pytest.param(name, torch.float64, "auto", "cuda", id=f"{name}, CUDA") for name in zoo.LAYERS]
 
+# A case is drawn from a seed, which shrinking would not simplify. `--hypothesis-profile=thorough` runs many more.
+FEW = settings(max_examples=settings().max_examples // 8, phases=[Phase.generate])
 WINDOWS = {
     "none": st.none(),
     "overlap": st.builds(tt.Overlap, st.integers(0, 5)),
@@ -54,11 +57,11 @@ def tightest(run):
 
 @pytest.mark.parametrize("kind", WINDOWS)
 @pytest.mark.parametrize(("name", "dtype", "backend", "device"), SETUPS)
-@settings(max_examples=12)
+@FEW
 @given(data=st.data())
 def test_stateful(name, dtype, backend, device, kind, data):
     layers, window = zoo.make(name, dtype, device), data.draw(WINDOWS[kind])
-    torch.manual_seed(data.draw(st.integers(0, 2**16)))
+    torch.manual_seed(data.draw(st.integers(0, 2**16)) + zlib.crc32(f"{name} {backend} {kind}".encode()))
     calls, batch = [[1, 1, 2, 3, 7][i] for i in torch.randint(5, (4,))], int(torch.randint(1, 4, ()))
     options = {word for word in ("starts", "lengths", "initial", "dx", "memory", "state") if torch.rand(()) < 0.5}
     edges = [0, *torch.tensor(calls).cumsum(0).tolist()]
@@ -98,11 +101,11 @@ def test_stateful(name, dtype, backend, device, kind, data):
 
 @pytest.mark.parametrize("kind", ["none", "sliding"])
 @pytest.mark.parametrize(("name", "dtype", "backend", "device"), SETUPS)
-@settings(max_examples=8)
+@FEW
 @given(data=st.data())
 def test_unroll(name, dtype, backend, device, kind, data):
     layers, window = zoo.make(name, dtype, device), data.draw(WINDOWS[kind])
-    torch.manual_seed(data.draw(st.integers(0, 2**16)))
+    torch.manual_seed(data.draw(st.integers(0, 2**16)) + zlib.crc32(f"{name} {backend} {kind}".encode()))
     steps, batch = int(torch.randint(1, 13, ())), int(torch.randint(1, 4, ()))
     options = {word for word in ("starts", "lengths", "initial", "memory", "all") if torch.rand(()) < 0.5}
     starts, (lengths,), real = random_masks([0, steps], batch, options)

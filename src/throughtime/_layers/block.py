@@ -99,8 +99,8 @@ def revive(layer: Layer, exported: Nest, need_dx: bool, keeper: Keeper) -> Block
     elif not agree(leaves([block.y, block.after]), leaves(exported["result"])):
         warnings.warn(
             "The layers no longer build the graph that the window's history was recorded on (another mode, device, "
-            "autocast setting or set of trainable weights), so those steps were evaluated anew with the present weights "
-            "and fresh dropout. This passes with one window.",
+            "autocast setting or set of trainable weights), so those steps were evaluated anew with the present "
+            "weights and fresh dropout. This passes with one window.",
             stacklevel=2,
         )
     return block

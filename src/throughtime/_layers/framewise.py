@@ -55,8 +55,8 @@ class Framewise(nn.Module):
             raise TypeError(f"module must be callable, but got {type(module).__name__}.")
         if isinstance(module, nn.RNNBase | nn.RNNCellBase):
             raise TypeError(
-                f"{type(self).__name__} is for modules with no state, and would run this {type(module).__name__} across "
-                "the frames. Give it bare as a layer; to freeze it, call requires_grad_(False)."
+                f"{type(self).__name__} is for modules with no state, and would run this {type(module).__name__} "
+                "across the frames. Give it bare as a layer; to freeze it, call requires_grad_(False)."
             )
         self.chunk_size = None if chunk_size is None else parse_count("chunk_size", chunk_size)
         self.memory = parse_memory(memory)

@@ -20,8 +20,8 @@ from .watch import Meter, Watch, address
 NODE_BYTES = 1024  # an autograd node with its saved tensors' headers, rounded up
 
 _HIDDEN_STATE = (
-    "A gradient reached a tensor that a layer kept from an earlier step outside its state, as an attribute or a buffer. "
-    "A window or a memory bound cannot follow that path. Return the tensor as part of the cell's state."
+    "A gradient reached a tensor that a layer kept from an earlier step outside its state, as an attribute or a "
+    "buffer. A window or a memory bound cannot follow that path. Return the tensor as part of the cell's state."
 )
 
 

@@ -154,7 +154,7 @@ def take(x: Nest, steps: slice) -> Nest:
 
 
 def pieces_of(x: Nest, sizes: Sequence[int]) -> list[Nest]:
-    """Consecutive pieces. Unlike slicing, whose backward fills a whole-length tensor for each, this takes linear time."""
+    """Consecutive pieces. The backward pass of slices would fill a whole-length tensor for each."""
     return _transpose(x, lambda leaf: leaf.split(list(sizes)))
 
 

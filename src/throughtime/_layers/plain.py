@@ -1,4 +1,4 @@
-"""The `Engine` in torch operations: windows over stock layers in any dtype, on any device. Its tape is the portable one."""
+"""The `Engine` in torch operations: windows over stock layers in any dtype, on any device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -49,7 +49,7 @@ class Moment:
 
 
 class Setting:
-    """What steps read and leave alone: autocast, and the modes and tensor attributes of the modules, as they are now."""
+    """What steps read and leave alone: autocast, and the modules' modes and tensor attributes, as they are now."""
 
     def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
         self.modules = list(dict.fromkeys(part for module in modules for part in module.modules()))

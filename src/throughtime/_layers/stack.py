@@ -23,7 +23,7 @@ _warned = False
 
 
 class Stack:
-    """Tensors are in torch's layout for one module: ``x`` is ``[time, batch, inputs]``, states ``[layers, batch, size]``."""
+    """In torch's layout for one module: ``x`` is ``[time, batch, inputs]``, states ``[layers, batch, size]``."""
 
     def __init__(self, shape: Shape, weights: Sequence[Tensor], backend: str, steps: int) -> None:
         self.shape, self.weights, self.backend = shape, weights, backend

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from .._nest import leaves
@@ -125,6 +126,14 @@ class Meter(Watch):
         self._kept: dict[int, int] = {}
         self._fresh: set[int] = set()
         self._older = {0}
+        self._pins: dict[int, StorageWeakRef] = {}
+
+    def _address(self, tensor: Tensor) -> int:
+        """A weak reference frees the data as usual, but keeps a later storage from getting the same address."""
+        key = address(tensor)
+        if key and key not in self._pins:
+            self._pins[key] = StorageWeakRef(tensor.untyped_storage())
+        return key
 
     @property
     def kept(self) -> int:
@@ -138,7 +147,7 @@ class Meter(Watch):
                 raise self._on_mixing()
         elif func is Tensor.add_ and args[0].ndim == 0 and args[0].dtype is torch.long:
             self._counter = args[0]
-        self._older |= {address(tensor) for tensor in leaves([args, kwargs])} - self._fresh
+        self._older |= {self._address(tensor) for tensor in leaves([args, kwargs])} - self._fresh
         result = func(*args, **kwargs)
         self.saw_made(result)
         return result
@@ -146,7 +155,7 @@ class Meter(Watch):
     def saw_made(self, result: Any) -> None:
         for tensor in leaves(result):
             self.half |= tensor.dtype is torch.float16
-            if (key := address(tensor)) not in self._older:
+            if (key := self._address(tensor)) not in self._older:
                 self._fresh.add(key)
                 self.largest = max(self.largest, tensor.untyped_storage().nbytes())
 
@@ -155,5 +164,5 @@ class Meter(Watch):
 
     def saw_saved(self, tensor: Tensor) -> None:
         base = tensor if tensor._base is None else tensor._base
-        if not isinstance(base, torch.nn.Parameter) and (key := address(tensor)) not in self._older:
+        if not isinstance(base, torch.nn.Parameter) and (key := self._address(tensor)) not in self._older:
             self._kept[key] = tensor.untyped_storage().nbytes()

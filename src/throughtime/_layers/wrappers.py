@@ -33,8 +33,8 @@ class Recurrent(nn.Module):
 class Cell(Recurrent):
     """A layer from a module that takes one step.
 
-    Use it for any hand-written cell. It costs a Python call per step; give stock cells such as ``nn.LSTMCell`` bare, and
-    they run fused.
+    Use it for any hand-written cell. It costs a Python call per step; give stock cells such as ``nn.LSTMCell`` bare,
+    and they run fused.
 
     Args:
         module: Called as ``module(x_t, state)``. It returns ``(y_t, state)``, or with `output` the state alone.
@@ -109,8 +109,8 @@ class Multistep(Recurrent):
         super().__init__(module, init, int(isinstance(module, nn.RNNBase)) if batch_dim is None else batch_dim)
         if getattr(module, "batch_first", False) or getattr(module, "bidirectional", False):
             raise ValueError(
-                f"Multistep calls its module time first and carries its state forward, but this {type(module).__name__} "
-                "is batch_first or bidirectional. Build it without, and pass batch_first=True to unroll or Stateful."
+                "Multistep calls its module time first and carries its state forward, but this one is batch_first or "
+                "bidirectional. Build it without, and pass batch_first=True to unroll or Stateful."
             )
 
     def forward(self, x: Nest, state: Nest = None) -> tuple[Nest, Nest]:

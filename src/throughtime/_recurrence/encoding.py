@@ -35,8 +35,8 @@ def encode(nest: Nest, version: int) -> dict[str, Tensor]:
                 return {kind.__name__: items}
             return {"namedtuple": [kind.__module__, kind.__qualname__, list(value._fields), items]}
         raise TypeError(
-            f"Cannot save the {kind.__name__} at {path}. A state that is saved may hold tensors, numbers, text and None, "
-            "in tuples, named tuples, lists and dicts."
+            f"Cannot save the {kind.__name__} at {path}. A state that is saved may hold tensors, numbers, text and "
+            "None, in tuples, named tuples, lists and dicts."
         )
 
     text = json.dumps(form(nest, "")).encode()

@@ -15,8 +15,8 @@ class Start(nn.Module):
                 self.register_parameter(name, tensor)
             elif tensor.requires_grad:
                 raise ValueError(
-                    "initial_state holds a tensor that requires grad but is no nn.Parameter, so no optimizer would find "
-                    "it. Make it a parameter; for a state computed from something else, set rnn.state."
+                    "initial_state holds a tensor that requires grad but is no nn.Parameter, so no optimizer would "
+                    "find it. Make it a parameter; for a state computed from something else, set rnn.state."
                 )
             else:
                 self.register_buffer(name, tensor, persistent=False)

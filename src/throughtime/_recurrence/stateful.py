@@ -27,9 +27,9 @@ from .window import WHOLE, Call, Carry, Window, check_window
 LONG_SEGMENT = 10_000
 
 _OUT_OF_REACH = (
-    "An input of this Stateful, or a tensor that its layers close over, requires grad, and the window reaches back past "
-    "the segment. Inputs of earlier segments get no gradient, as their graphs are gone. Put a trainable encoder inside "
-    "layers, as tt.Framewise(encoder)."
+    "An input of this Stateful, or a tensor that its layers close over, requires grad, and the window reaches back "
+    "past the segment. Inputs of earlier segments get no gradient, as their graphs are gone. Put a trainable encoder "
+    "inside layers, as tt.Framewise(encoder)."
 )
 _NEVER_CUT = (
     f"This Stateful has been called {LONG_SEGMENT:,} times with no backward pass, and keeps the graph of every call. "
@@ -193,8 +193,8 @@ class Stateful(nn.Module):
         stream, layer, training = self._current(), self._layer(steps), torch.is_grad_enabled()
         if stream.batch not in (None, batch):
             raise ValueError(
-                f"Got a batch of {batch}, but the carried state has {stream.batch} rows. Call rnn.reset() first, or pad "
-                "the batch and pass lengths=. If time and batch are swapped, see batch_first."
+                f"Got a batch of {batch}, but the carried state has {stream.batch} rows. Call rnn.reset() first, or "
+                "pad the batch and pass lengths=. If time and batch are swapped, see batch_first."
             )
         masks, pending = stream.starting(masks, steps)
         if not masks.blank:
