@@ -3,11 +3,13 @@
 from ._data.loader import StreamLoader
 from ._data.split import split
 from ._diagnostics.doctor import doctor
+from ._diagnostics.flow import gradient_flow
 from ._layers.framewise import Framewise, Frozen
 from ._layers.wrappers import Cell, Multistep
 from ._objectives.framewise_loss import framewise_loss
 from ._objectives.inject import inject
 from ._objectives.reinforce import reinforce
+from ._online.learner import OnlineLearner
 from ._recurrence.overlap import Overlap
 from ._recurrence.rows import last, select_state
 from ._recurrence.sliding import Sliding
@@ -21,6 +23,7 @@ __all__ = [
     "Framewise",
     "Frozen",
     "Multistep",
+    "OnlineLearner",
     "Overlap",
     "Sliding",
     "Stateful",
@@ -28,6 +31,7 @@ __all__ = [
     "doctor",
     "framewise_loss",
     "fresh",
+    "gradient_flow",
     "inject",
     "last",
     "reinforce",

@@ -92,7 +92,7 @@ def plan_of(shape: Shape) -> Plan:
     return Plan((lstm, layers, inputs, hidden), tuple(weights), 1 + lstm, width, work)
 
 
-def _address(
+def address_of(
     name: str, tensor: Tensor, size: tuple[int, ...], held: list[Tensor], dense: bool = True, dtype: Any = _FLOAT
 ) -> int:
     """Where a checked tensor's data is. If that takes a copy, the copy is last in `held`, which keeps it alive."""
@@ -115,14 +115,14 @@ def _address(
 
 def _strided(name: str, tensor: Tensor, size: tuple[int, ...], held: list[Tensor]) -> tuple[int, ...]:
     """A checked tensor's address and strides."""
-    address = _address(name, tensor, size, held, False)
+    address = address_of(name, tensor, size, held, False)
     return address, *(held[-1] if tensor.is_neg() else tensor).stride()
 
 
 def _weights(plan: Plan, weights: Sequence[Tensor], held: list[Tensor]) -> list[int]:
     if len(weights) != len(plan.weights):
         raise ValueError(f"The fused kernels need {len(plan.weights)} weights for this stack, but got {len(weights)}.")
-    return table_of(plan, [_address("a weight", weight, plan.weights[i], held) for i, weight in enumerate(weights)])
+    return table_of(plan, [address_of("a weight", weight, plan.weights[i], held) for i, weight in enumerate(weights)])
 
 
 def table_of(plan: Plan, addresses: list[int]) -> list[int]:
@@ -135,15 +135,19 @@ def table_of(plan: Plan, addresses: list[int]) -> list[int]:
 def _state(name: str, plan: Plan, state: State, size: tuple[int, ...], held: list[Tensor]) -> tuple[int, int]:
     if len(state) != plan.parts:
         raise ValueError(f"The fused kernels need {name} as {plan.parts} tensor(s), but got {len(state)}.")
-    return _address(name, state[0], size, held), _address(name, state[1], size, held) if plan.parts == 2 else 0
+    return address_of(name, state[0], size, held), address_of(name, state[1], size, held) if plan.parts == 2 else 0
 
 
 def share_out(work: int, batch: int) -> tuple[int, int]:
     """How many tasks to cut a pass into, and the size of the OpenMP team that may run them."""
     if work < 2 * _TASK or batch < 2:
         return 1, 0
-    threads = torch.get_num_threads()
-    return min(threads, batch, work // _TASK), 0 if _forked else threads
+    return min(torch.get_num_threads(), batch, work // _TASK), team()
+
+
+def team() -> int:
+    """The size of the OpenMP team, or 0 where it must not be used."""
+    return 0 if _forked else torch.get_num_threads()
 
 
 def _run(plan: Plan, table: list[int], job: list[int], sums: Sequence[int], tasks: int, team: int) -> None:
@@ -187,11 +191,11 @@ def forward(
         batch,
         *_strided("x", x, (steps, batch, inputs), held),
         *_state("the state", plan, state, (layers, batch, hidden), held),
-        0 if starts is None else _address("starts", starts, (steps, batch), held, True, torch.bool),
-        0 if real is None else _address("real", real, (steps, batch), held, True, torch.bool),
+        0 if starts is None else address_of("starts", starts, (steps, batch), held, True, torch.bool),
+        0 if real is None else address_of("real", real, (steps, batch), held, True, torch.bool),
         *((0, 0) if initial is None else _state("the initial state", plan, initial, (layers, 1, hidden), held)),
-        0 if noise is None else _address("noise", noise, (steps, layers - 1, batch, hidden), held),
-        0 if tape is None else _address("the tape", tape, (steps, batch, plan.width), held),
+        0 if noise is None else address_of("noise", noise, (steps, layers - 1, batch, hidden), held),
+        0 if tape is None else address_of("the tape", tape, (steps, batch, plan.width), held),
     ]
     y = x.new_empty(steps, batch, hidden)
     h = y.new_empty(steps, layers, batch, hidden) if all_states else y.new_empty(layers, batch, hidden)
@@ -225,7 +229,7 @@ def backward(
         steps,
         batch,
         max(reach, 1),
-        _address("the tape", tape, (steps, batch, plan.width), held),
+        address_of("the tape", tape, (steps, batch, plan.width), held),
         outputs,
         *((0, 0, 0, 0) if dy is None else _strided("dy", dy, (outputs, batch, hidden), held)),
         *_cotangents(plan, dstate, steps if window is None else None, batch, held),
@@ -259,9 +263,9 @@ def _cotangents(
     size = (plan.sizes[1], batch, plan.sizes[3])
     for part, each in enumerate(dstate):
         if each is not None and each.dim() == 4 and steps is not None:
-            addresses[2 + part] = _address("dstate", each, (steps, *size), held)
+            addresses[2 + part] = address_of("dstate", each, (steps, *size), held)
         elif each is not None:
-            addresses[part] = _address("dstate", each, size, held)
+            addresses[part] = address_of("dstate", each, size, held)
     return addresses
 
 

@@ -63,7 +63,10 @@ def _move(slot: Slot, scale: float, rate: float, correction: float) -> None:
     for j in range(0, slot.size, LANES):
         count = slot.size - j
         weight = load_some(slot.weight + j, count)
-        direction = gradient = load_some(slot.gradient + j, count) * scale + weight * slot.l2
+        gradient = load_some(slot.gradient + j, count) * scale
+        if slot.l2:  # a bias of -inf, which rules out a class, must not meet a zero
+            gradient += weight * slot.l2
+        direction = gradient
         if given(slot.mean):
             direction = load_some(slot.mean + j, count) * slot.keep + gradient * slot.take
             store_some(slot.mean + j, direction, count)

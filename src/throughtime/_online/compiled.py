@@ -1,0 +1,228 @@
+"""The loop for stock layers with a linear head: owns the memory of the online kernel, and calls it piece by piece.
+
+Importing this module loads or compiles that kernel.
+"""
+
+import math
+import struct
+from array import array
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._kernels import launch
+from .._kernels.backward import Backward
+from .._kernels.forward import Forward
+from .._kernels.online import loop
+from .._kernels.online.loop import TAPED, TAUGHT, Online
+from .._kernels.online.optimizers import GRADIENT_PADDING
+from .._kernels.stack import REAL
+from .._layers import fused
+from .._layers.catalog import check_input
+from .._layers.layer import foreign_history
+from .._nest import Nest
+from .binding import Binding
+from .losses import NAMED, check_labels
+from .recipe import Recipe, Stream
+
+_PIECE = 200_000_000  # multiply-adds between two chances for Ctrl-C: some 20 ms
+_MOST_STEPS = 256  # of a piece, so that its tape stays in the cache
+_FLOAT = torch.float32
+
+
+def _floats(*size: int) -> Tensor:
+    return torch.zeros(size, dtype=_FLOAT, device="cpu")
+
+
+def _at(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _words(fields: Any, **values: Any) -> list[int]:
+    """A kernel's operands in order, from tensors, arrays and numbers. Those not given are null."""
+    assert values.keys() <= set(fields._fields)
+    found = [values.get(name, 0) for name in fields._fields]
+    found = [each.buffer_info()[0] if isinstance(each, array) else each for each in found]
+    return [each if isinstance(each, int) else _at(each) for each in found]
+
+
+def _bits(*numbers: float) -> tuple[int, ...]:
+    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+
+
+class _Rows(NamedTuple):
+    """The recorded steps from number `base` on, with room for more."""
+
+    tape: Tensor
+    features: Tensor
+    when: Tensor
+    base: int
+
+
+class _Bound(NamedTuple):
+    """A call of the kernel with all that it points into, in one value so that Ctrl-C cannot part them."""
+
+    call: "array[int]"
+    binding: Binding
+    outputs: int
+    piece: int  # steps for one call
+    threaded: bool
+    moving: list[Tensor]  # the weights that learn
+    held: tuple[Any, ...]
+
+
+class Compiled:
+    def __init__(self, recipe: Recipe, binding: Binding, stream: Stream, batch: int) -> None:
+        self.recipe, self.batch, self.shape = recipe, batch, binding.stock.stack.shape
+        self.plan = plan = fused.plan_of(self.shape)
+        self.state = _floats(plan.parts, self.shape.layers, batch, self.shape.hidden)
+        self.fresh = torch.ones(batch, dtype=torch.bool, device="cpu")
+        if stream.state is not None and stream.fresh is not None:
+            self.state.copy_(torch.stack(binding.stock.join(stream.state, batch)))
+            self.fresh.copy_(stream.fresh)
+        tape = _floats(0, batch, plan.width) if stream.history is None else stream.history.get("tape")
+        if tape is None or tape.shape[1:] != (batch, plan.width):
+            raise foreign_history()
+        taped, taught = len(tape), len(tape) - (0 if stream.when is None else len(stream.when))
+        if taught < 0:
+            raise foreign_history()
+        self.rows = self._new_rows(taped, 0)
+        self.rows.tape[:] = tape
+        if stream.when is not None:
+            self.rows.features[taught:], self.rows.when[taught:] = stream.features, stream.when
+        self.counts = array("q", [*stream.counts, taped, taught])
+        self.bind(binding)
+
+    def _new_rows(self, count: int, base: int) -> _Rows:
+        tape = fused.new_tape(self.shape, self.batch, count)
+        return _Rows(
+            tape, tape.new_empty(count, self.batch, self.shape.hidden), tape.new_empty(count, dtype=torch.int64), base
+        )
+
+    def bind(self, binding: Binding) -> None:
+        """Lay out the kernel's operands for weights of the same stack, wherever they now are."""
+        recipe, plan, batch, (_, layers, inputs, hidden, _, _) = self.recipe, self.plan, self.batch, self.shape
+        weights, (head, bias) = binding.stock.stack.weights, binding.head
+        work = plan.work * batch
+        forward_tasks, backward_tasks = (fused.share_out(each, batch)[0] for each in (work, 2 * work * recipe.window))
+
+        # Each task of the backward pass has a copy of the gradients; the first receives their sum.
+        offsets, size = {}, 0
+        for each in binding.trained:
+            offsets[id(each.weight)] = size
+            size += -(-each.weight.numel() // GRADIENT_PADDING) * GRADIENT_PADDING
+        gradients = _floats(backward_tasks, size)
+
+        def gradient(weight: Tensor | None, task: int = 0) -> int:
+            return _at(gradients) + 4 * (task * size + offsets[id(weight)]) if id(weight) in offsets else 0
+
+        slots, sums = array("q"), []
+        for weight, rule, state in binding.trained:
+            slots.extend(
+                [weight.numel(), _at(weight), gradient(weight), *map(_at, state), rule.corrects, *_bits(*rule[3:])]
+            )
+        for task in range(backward_tasks):
+            sums += [*fused.table_of(plan, [gradient(weight, task) for weight in weights]), 0, 0]
+
+        state, new_state, real = self.state, torch.zeros_like(self.state), torch.zeros_like(self.fresh)
+        errors, dy, table = (
+            _floats(batch, len(head)),
+            _floats(batch, hidden),
+            fused.table_of(plan, [*map(_at, weights)]),
+        )
+        job = _words(
+            Forward, steps=1, batch=batch, x_row=inputs, x_column=1, h=state[0], c=state[-1],
+            starts=self.fresh, real=real, new_h=new_state[0], new_c=new_state[-1],
+        )  # fmt: skip
+        forward = launch.prepare(plan.sizes, table, job, (), forward_tasks)
+        job = _words(Backward, batch=batch, window=recipe.window, outputs=1, dy=dy, dy_row=hidden, dy_column=1)
+        backward = launch.prepare(plan.sizes, table, job, sums, backward_tasks) if any(sums) else None
+        job = _words(
+            Online, entry=launch.ENTRY, openmp=launch.OPENMP, forward=forward, backward=backward, counts=self.counts,
+            batch=batch, inputs=inputs, hidden=hidden, outputs=len(head), width=plan.width, window=recipe.window,
+            parts=plan.parts * layers, state=state, new_state=new_state, fresh=self.fresh, real=real,
+            weight=head, bias=bias, dweight=gradient(head), dbias=gradient(bias), errors=errors, dy=dy,
+            loss=list(NAMED).index(str(recipe.loss)), slots=slots, slot_count=len(binding.trained),
+            gradients=gradients, gradient_size=size, clip=_bits(recipe.clip or math.inf)[0],
+        )  # fmt: skip
+        held = gradients, slots, new_state, real, errors, dy, forward, backward
+        cost = work * (1 + 2 * recipe.window) + 4 * batch * head.numel() + 16 * size
+        piece, moving = max(1, min(_MOST_STEPS, _PIECE // cost)), [each.weight for each in binding.trained]
+        self.bound = _Bound(array("q", job), binding, len(head), piece, backward_tasks > 1, moving, held)
+
+    def _live(self) -> slice:
+        """The rows that a label can still reach."""
+        base = self.rows.base
+        return slice(max(0, self.counts[TAUGHT] - base - self.recipe.window + 1), self.counts[TAPED] - base)
+
+    def _make_room(self, steps: int) -> None:
+        live, old = self._live(), self.rows
+        count = live.stop - live.start
+        rows = self._new_rows(2 * count + max(steps, self.bound.piece), old.base + live.start)
+        rows.tape[:count], rows.features[:count], rows.when[:count] = old.tape[live], old.features[live], old.when[live]
+        self.rows = rows
+
+    def export(self) -> Stream:
+        rows, live = self.rows, self._live()
+        parts = self.bound.binding.stock.part(self.state.clone().unbind())
+        state = [own if len(own) == 2 else own[0] for own in parts]
+        history = {"tape": rows.tape[live].clone()} if live.stop > live.start else None
+        stream = Stream(list(self.counts[:TAPED]), state, self.fresh.clone(), history)
+        if self.counts[TAUGHT] == self.counts[TAPED]:
+            return stream
+        waiting = slice(self.counts[TAUGHT] - rows.base, live.stop)
+        real = rows.tape[waiting, :, REAL] != 0
+        return stream._replace(when=rows.when[waiting].clone(), features=rows.features[waiting].clone(), real=real)
+
+    def run(self, x: Nest, starts: Tensor | None, labels: Tensor | None, steps: int) -> Tensor | None:
+        call, binding, outputs, piece, threaded, moving, _ = self.bound
+        stock, batch, predictions = binding.stock, self.batch, None
+        held: list[Tensor] = []
+        x_at = starts_at = labels_at = out_at = label_step = 0
+        if x is not None:
+            check_input(stock.modules[0], x)
+            if x.dtype is not _FLOAT:
+                raise ValueError(f"The input is {x.dtype}, but the weights are {_FLOAT}. Convert it with .to().")
+            x = x if x.is_cpu else x.cpu()
+            x_at = fused.address_of("x", x, (steps, batch, self.shape.inputs), held)
+            starts_at = (
+                0 if starts is None else fused.address_of("starts", starts, (steps, batch), held, True, torch.bool)
+            )
+            predictions = self.state.new_empty(steps, batch, outputs)
+            out_at = predictions.data_ptr()
+        if labels is not None:
+            check_labels(self.recipe.loss, labels, (outputs,))
+            labels = labels if labels.dtype is _FLOAT and labels.is_cpu else labels.to("cpu", _FLOAT)
+            labels_at = fused.address_of("y", labels, (steps, batch, *labels.shape[2:]), held)
+            label_step = 4 * labels.numel() // steps
+            torch.autograd.graph.increment_version(moving)  # a graph that saved the old weights must notice
+
+        team = fused.team() if threaded else 0
+        for t in range(0, steps, piece):
+            count, noise = min(piece, steps - t), None
+            if x is not None:
+                if self.counts[TAPED] - self.rows.base + count > self.rows.when.shape[0]:
+                    self._make_room(count)
+                if stock.dropout:
+                    noise = stock.stack.noise(x[t : t + count], stock.dropout)
+            tape, features, when, base = self.rows
+            changing = (
+                count,
+                x_at and x_at + 4 * t * batch * self.shape.inputs,
+                starts_at and starts_at + t * batch,
+                _at(noise),
+                0 if noise is None else noise.numel() // count,
+                out_at and out_at + 4 * t * batch * outputs,
+                labels_at and labels_at + t * label_step,
+                tape.data_ptr(),
+                features.data_ptr(),
+                when.data_ptr(),
+                base,
+                team,
+            )
+            call[: len(changing)] = array("q", changing)
+            loop.run(call.buffer_info()[0])
+            if call[0]:
+                raise MemoryError("The fused kernels could not allocate their working memory.")
+        return predictions

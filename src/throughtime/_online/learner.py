@@ -1,0 +1,259 @@
+"""The public face of online learning: checks the arguments, and picks the loop that runs them."""
+
+import math
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._layers.build import Layers, check_backend, layout_of, listed
+from .._layers.eager import eager
+from .._memory.budget import parse_count
+from .._nest import Nest, as_tensors, describe
+from .._recurrence.arguments import masks_of, time_first
+from . import saved
+from .binding import bind, fingerprint
+from .interrupts import uninterrupted
+from .losses import Loss, check_loss
+from .ordinary import Ordinary
+from .recipe import DEFAULT_LR, LABELLED, OVERFLOWS, SKIPPED, STEPS, UPDATES, Loop, Recipe, Stream, make_optimizer
+
+
+class OnlineLearner:
+    """Learns from a stream as it goes by: at each step it predicts, then updates, with a gradient over `window` steps.
+
+    The result is that of a loop over ``Stateful(layers, window=Sliding(window))`` with the same torch optimizer. The
+    modules that you pass hold the weights, and what you do to them between calls is seen; ``.grad`` is left alone.
+
+    Stock float32 LSTM or GRU layers on the CPU, with an ``nn.Linear`` head, a named loss and one of the four named
+    optimizers, run in one compiled loop. Anything else runs an ordinary loop, at the speed of PyTorch code.
+
+    A row whose input has a NaN or inf is passed over: it predicts NaN, keeps its state, and counts in `skipped`. A NaN
+    or inf label is left out of the loss. Calls may come from several threads. After Ctrl-C or an error the learner
+    stands at the end of a whole step, which `steps` tells.
+
+    Args:
+        layers: One layer or a list, as for `Stateful`.
+        head: A module from one step's output, ``[batch, ...]``, to the prediction.
+        window: How many steps each gradient goes back through, its own included. An update's cost grows with it.
+        lr: The learning rate. To change it later, use `optimizer`.
+        optimizer: ``"adam"``, ``"adamw"``, ``"rmsprop"`` or ``"sgd"``; the class of a torch optimizer; or one that you
+            have built, for other options or to train only some weights.
+        loss: ``"mse"``, ``"l1"``, ``"huber"``, ``"bce"`` (on logits) or ``"cross_entropy"`` (on logits and class
+            indices), averaged over a step's labels; or a function of the predictions and labels of the labelled rows.
+        clip: A bound on the norm of each update's whole gradient.
+        max_delay: How many predicted steps may wait for their labels. Each keeps its activations.
+        batch_first: Whether tensors have the batch first. None follows the layers' own flag.
+        backend: As for `Stateful`. ``"torch"`` also turns off the compiled loop.
+
+    Example:
+        >>> learner = tt.OnlineLearner(nn.LSTM(1, 16), nn.Linear(16, 1), window=10, lr=0.01)
+        >>> x = torch.randn(3000, 1, 1)
+        >>> y = x.roll(2, 0)
+        >>> errors = (learner.learn(x, y) - y).square()
+        >>> bool(errors[-500:].mean() < 0.2)
+        True
+        >>> prediction = learner.predict(x[:3])
+        >>> learner.update(y[:1])
+        >>> learner.pending
+        2
+    """
+
+    def __init__(
+        self,
+        layers: Layers,
+        head: nn.Module,
+        *,
+        window: int,
+        lr: float = DEFAULT_LR,
+        optimizer: str | type[Optimizer] | Optimizer = "adam",
+        loss: Loss = "mse",
+        clip: float | None = None,
+        max_delay: int = 10_000,
+        batch_first: bool | None = None,
+        backend: str = "auto",
+    ) -> None:
+        modules = listed(layers)[0]
+        if not isinstance(head, nn.Module):
+            raise TypeError(f"head must be an nn.Module, such as nn.Linear or nn.Identity, not {type(head).__name__}.")
+        check_backend(backend)
+        check_loss(loss)
+        if not 0 <= lr < math.inf or (clip is not None and not clip > 0):
+            raise ValueError(f"lr must be finite and at least 0, and clip above 0 or None, but got {lr} and {clip}.")
+        window, self.max_delay = parse_count("window", window), parse_count("max_delay", max_delay)
+        self.layers, self.head, self.batch_first = layers, head, layout_of(modules, batch_first)
+        made = make_optimizer(optimizer, list(nn.ModuleList([*modules, head]).parameters()), float(lr))
+        self._recipe = Recipe(modules, head, window, made, loss, None if clip is None else float(clip), backend)
+        layer = self._recipe.layer()
+        if layer.bidirectional or not layer.stateful:
+            raise ValueError("OnlineLearner needs a recurrent layer, and none that is bidirectional: those read ahead.")
+        self._loop: Loop | Stream = Stream([0] * 5)
+        self._fingerprint: list[Any] | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The torch optimizer, which both loops obey: set its learning rate, or give it to a scheduler."""
+        return self._recipe.optimizer
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been predicted in all."""
+        return self._loop.counts[STEPS]
+
+    @property
+    def pending(self) -> int:
+        """How many steps wait for a label."""
+        with self._lock:
+            return self._loop.counts[STEPS] - self._loop.counts[LABELLED]
+
+    @property
+    def updates(self) -> int:
+        """How many times the weights have moved."""
+        return self._loop.counts[UPDATES]
+
+    @property
+    def skipped(self) -> int:
+        """How many inputs, one for each step and row, were passed over: they or their state were not finite."""
+        return self._loop.counts[SKIPPED]
+
+    @property
+    def overflows(self) -> int:
+        """How many updates were dropped because the gradient's squared norm was not finite."""
+        return self._loop.counts[OVERFLOWS]
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the last call ran in the compiled loop."""
+        return not isinstance(self._loop, Ordinary | Stream)
+
+    @eager
+    def learn(self, x: Nest, y: Tensor, starts: Any = None) -> Tensor:
+        """Predict each step of `x`, and update from its label before the next. Returns the predictions.
+
+        Args:
+            x: ``[time, batch, ...]``. The rows are separate streams that share the weights.
+            y: The labels, shaped as the predictions, or for ``"cross_entropy"`` without their last axis.
+            starts: A ``[time, batch]`` mask, true where a row starts a new sequence.
+        """
+        x, steps, batch = time_first(x, self.batch_first)
+        labels = self._labels(y)
+        if labels.shape[:2] != (steps, batch):
+            raise ValueError(f"x has {steps} steps of {batch} rows, but y has {len(labels)} of {labels.shape[1]}.")
+        with self._lock:
+            if self.pending:
+                raise RuntimeError(
+                    f"{self.pending} predicted steps still wait for their labels. Give those to update first (NaN for "
+                    "a label that will never come), or call reset()."
+                )
+            return self._predictions(x, starts, labels, steps, batch)
+
+    @eager
+    def predict(self, x: Nest, starts: Any = None) -> Tensor:
+        """Run the next steps, whose labels will come later through `update`. The arguments are as for `learn`."""
+        x, steps, batch = time_first(x, self.batch_first)
+        with self._lock:
+            if self.pending + steps > self.max_delay:
+                raise RuntimeError(
+                    f"{self.pending} steps wait for their labels, and {steps} more would pass max_delay="
+                    f"{self.max_delay}. Call update (with NaN for a label that will never come), or raise max_delay."
+                )
+            return self._predictions(x, starts, None, steps, batch)
+
+    @eager
+    def update(self, y: Tensor) -> None:
+        """Label the oldest steps that wait, with one update for each.
+
+        A late label is compared with what the head, as it is now, makes of that step's stored output. The gradient goes
+        back through that step's window, with the stored activations and the current weights.
+        """
+        labels = self._labels(y)
+        steps, batch = labels.shape[:2]
+        with self._lock:
+            if steps > self.pending:
+                raise ValueError(
+                    f"Got labels for {steps} steps, but {self.pending} wait for one. Call predict first; if time and "
+                    "batch are swapped, see batch_first."
+                )
+            if steps:
+                self._ready(batch).run(None, None, labels, steps)
+
+    def reset(self) -> None:
+        """Start new sequences: forget the state, the history and the steps that wait. Weights and moments stay."""
+        with self._lock:
+            self._loop = Stream([self.steps, self.steps, self.updates, self.skipped, self.overflows])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the weights, the optimizer's state, the layers' state, the history and the steps that wait.
+
+        It is a flat dict of CPU tensors with a format version and a checksum, for ``torch.load(weights_only=True)``.
+        """
+        with self._lock:
+            return saved.save(self._recipe, self._loop.export())
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Go on from a `state_dict`. One that is damaged, newer or of another model is refused, and nothing changes."""
+        with self._lock, torch.inference_mode(False):
+            content = saved.read(self._recipe, state)
+            with uninterrupted():
+                self._loop = saved.load(self._recipe, content)
+
+    def _labels(self, y: Any) -> Tensor:
+        labels = as_tensors(y)
+        if not isinstance(labels, Tensor) or labels.ndim < 2:
+            layout = "[batch, time, ...]" if self.batch_first else "[time, batch, ...]"
+            raise ValueError(f"y must be one tensor or array of {layout}, but got {describe(labels)}.")
+        return labels.transpose(0, 1) if self.batch_first else labels
+
+    def _predictions(self, x: Nest, starts: Any, labels: Tensor | None, steps: int, batch: int) -> Tensor:
+        starts = masks_of(starts, None, steps, batch, self.batch_first).starts
+        before = self._loop
+        try:
+            predictions = self._ready(batch).run(x, starts, labels, steps)
+        except Exception:
+            if before.batch is None and self.steps == before.counts[STEPS]:
+                self._loop = before  # a refused first call does not fix the batch size
+            raise
+        assert predictions is not None
+        return predictions.transpose(0, 1) if self.batch_first else predictions
+
+    def _ready(self, batch: int) -> Loop:
+        """The loop for the modules and the optimizer as they are now."""
+        loop: Any = self._loop
+        recipe = self._recipe
+        if loop.batch not in (None, batch):
+            raise ValueError(
+                f"Got a batch of {batch}, but the stream has {loop.batch} rows. Call reset() first, or fill the rows "
+                "that are absent with NaN. If time and batch are swapped, see batch_first."
+            )
+        now = fingerprint(recipe)
+        unchanged = now == self._fingerprint
+        if unchanged and now is not None and self.compiled:
+            return loop
+        with torch.inference_mode(False):
+            binding = None if now is None or (unchanged and isinstance(loop, Ordinary)) else bind(recipe)
+            self._fingerprint = None
+            if binding is None:
+                if not isinstance(loop, Ordinary) or not loop.refresh():
+                    self._loop = loop = Ordinary(recipe, loop.export(), batch)
+            elif self.compiled and loop.shape == binding.stock.stack.shape:
+                loop.bind(binding)
+            else:
+                from .compiled import Compiled
+
+                self._loop = loop = Compiled(recipe, binding, loop.export(), batch)
+        self._fingerprint = fingerprint(recipe)  # binding may have made the optimizer's state
+        return loop
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return {**vars(self), "_loop": self._loop.export(), "_fingerprint": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def __repr__(self) -> str:
+        return f"OnlineLearner(window={self._recipe.window}, steps={self.steps}, pending={self.pending})"

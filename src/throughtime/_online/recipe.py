@@ -1,0 +1,88 @@
+"""What a learner is made of, and what the two loops that can run it have in common."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._layers.build import build
+from .._layers.layer import Layer, States
+from .._nest import Nest
+from .losses import Loss
+
+STEPS, LABELLED, UPDATES, SKIPPED, OVERFLOWS = range(5)  # a loop's `counts`, which the compiled one extends
+
+OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "sgd": "SGD"}
+DEFAULT_LR = 1e-3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    modules: list[nn.Module]
+    head: nn.Module
+    window: int
+    optimizer: Optimizer
+    loss: Loss
+    clip: float | None
+    backend: str
+
+    def layer(self) -> Layer:
+        return build(self.modules, [None] * len(self.modules), self.backend, 1)
+
+    def trained(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+
+
+class Stream(NamedTuple):
+    """A loop's progress in plain tensors: how it is saved, and how it passes from one loop to the other.
+
+    Only steps with a usable row are recorded. The last three fields are about those of them that wait for a label.
+    """
+
+    counts: list[int]
+    state: States | None = None
+    fresh: Tensor | None = None  # [batch]: the rows that start a sequence at their next usable step
+    history: Nest = None  # an exported trace: the waiting steps and up to ``window - 1`` before them
+    when: Tensor | None = None  # [waiting]: how many steps came before each
+    features: Nest = None  # [waiting, batch, ...]: what the recurrent layers put out
+    real: Tensor | None = None  # [waiting, batch]: which rows were usable
+
+    @property
+    def batch(self) -> int | None:
+        return None if self.fresh is None else len(self.fresh)
+
+    def export(self) -> "Stream":
+        return self
+
+
+class Loop(Protocol):
+    counts: "array[int]"
+    batch: int
+
+    def run(self, x: Nest, starts: Tensor | None, labels: Tensor | None, steps: int) -> Tensor | None:
+        """At each step predict, unless `x` is None, and then label the oldest waiting step, unless `labels` is."""
+
+    def export(self) -> Stream:
+        """A copy of the progress."""
+
+
+def make_optimizer(optimizer: Any, weights: list[nn.Parameter], lr: float) -> Optimizer:
+    if isinstance(optimizer, Optimizer):
+        if lr != DEFAULT_LR:
+            raise ValueError(f"Got both lr={lr} and an optimizer that has its own. Drop lr=.")
+        if not {id(weight) for group in optimizer.param_groups for weight in group["params"]} & set(map(id, weights)):
+            raise ValueError("The optimizer has no weight of layers or head. Build it from their parameters().")
+    elif isinstance(optimizer, type) and issubclass(optimizer, Optimizer):
+        optimizer = optimizer(weights, lr=lr)  # type: ignore[call-arg]
+    elif isinstance(optimizer, str) and optimizer.lower() in OPTIMIZERS:
+        optimizer = getattr(torch.optim, OPTIMIZERS[optimizer.lower()])(weights, lr=lr)
+    else:
+        raise ValueError(
+            f"optimizer must be one of {tuple(OPTIMIZERS)}, or a torch optimizer or its class, but got {optimizer!r}."
+        )
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("LBFGS evaluates the loss many times an update, which a stream cannot do. Use another.")
+    return optimizer

@@ -1,0 +1,53 @@
+"""Torch's optimizers as the compiled loop runs them: in place on their own state, so that either loop can go on."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_UNSUPPORTED = ("amsgrad", "maximize", "nesterov", "dampening", "centered", "differentiable", "capturable")
+
+
+class Rule(NamedTuple):
+    """The names of a weight's state, and then the numbers of the kernels' `Slot`."""
+
+    mean: str | None
+    square: str | None
+    corrects: bool
+    lr: float
+    l2: float
+    shrink: float = 1.0
+    keep: float = 0.0
+    take: float = 1.0
+    beta: float = 0.0
+    eps: float = 0.0
+
+
+def rule_of(optimizer: Optimizer, group: dict[str, Any]) -> Rule | None:
+    """None if the kernels have no such rule."""
+    kind = type(optimizer)
+    if kind not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD):
+        return None
+    if any(group.get(name) for name in _UNSUPPORTED):
+        return None
+    if any(isinstance(value, Tensor) for value in (*group.values(), *group.get("betas", ()))):
+        return None  # it could change unseen
+    lr, decay = group["lr"], group["weight_decay"]
+    if kind is torch.optim.SGD:
+        return Rule("momentum_buffer" if group["momentum"] else None, None, False, lr, decay, keep=group["momentum"])
+    if kind is torch.optim.RMSprop:
+        rule = Rule(None, "square_avg", False, lr, decay, beta=group["alpha"], eps=group["eps"])
+        return None if group["momentum"] else rule
+    first, second = group["betas"]
+    l2, shrink = (0.0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1.0)
+    return Rule("exp_avg", "exp_avg_sq", True, lr, l2, shrink, first, 1 - first, second, group["eps"])
+
+
+def state_of(optimizer: Optimizer, weight: Tensor, rule: Rule) -> list[Tensor | None]:
+    """The weight's mean, square and step, made as torch would make them if they are not there yet."""
+    names = rule.mean, rule.square, "step" if rule.square else None
+    for name in filter(None, names):
+        if optimizer.state[weight].get(name) is None:
+            optimizer.state[weight][name] = weight.new_zeros(() if name == "step" else weight.shape)
+    return [None if name is None else optimizer.state[weight][name] for name in names]

@@ -1,0 +1,66 @@
+"""A learner as flat tensors with a format version and a checksum."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._recurrence.encoding import decode, encode
+from .recipe import Recipe, Stream
+
+VERSION = 1
+_WHAT = "OnlineLearner state"
+
+
+def _model(recipe: Recipe) -> nn.Module:
+    return nn.ModuleDict({"layers": nn.ModuleList(recipe.modules), "head": recipe.head})
+
+
+def _described(recipe: Recipe) -> dict[str, Any]:
+    """What must be the same for a saved state to fit."""
+    weights = _model(recipe).state_dict(keep_vars=True)
+    names = {id(each): name for name, each in weights.items()}
+    groups = [[names.get(id(each)) for each in group["params"]] for group in recipe.optimizer.param_groups]
+    return {
+        "window": recipe.window,
+        "optimizer": type(recipe.optimizer).__name__,
+        **{name: f"{each.dtype} {list(each.shape)}" for name, each in weights.items() if isinstance(each, Tensor)},
+        "the optimizer's weights": groups,
+    }
+
+
+def save(recipe: Recipe, stream: Stream) -> dict[str, Tensor]:
+    content = {
+        "described": _described(recipe),
+        "weights": dict(_model(recipe).state_dict()),
+        "optimizer": recipe.optimizer.state_dict(),
+        "stream": stream._asdict(),
+    }
+    return encode(content, VERSION)
+
+
+def read(recipe: Recipe, flat: Mapping[str, Tensor]) -> dict[str, Any]:
+    """What `save` gave, if it is whole and fits the recipe."""
+    content = decode(flat, VERSION, f"saved {_WHAT}")
+    if not isinstance(content, dict) or content.keys() != {"described", "weights", "optimizer", "stream"}:
+        raise ValueError(f"This is not a saved {_WHAT}. A tt.snapshot goes to tt.restore.")
+    ours, theirs = _described(recipe), content["described"]
+    for name in {**ours, **theirs}:
+        if ours.get(name) != theirs.get(name):
+            raise ValueError(
+                f"This saved {_WHAT} has {theirs.get(name, 'nothing')} for {name}, but the learner has "
+                f"{ours.get(name, 'nothing')}. Build the learner as it was built then."
+            )
+    return content
+
+
+def load(recipe: Recipe, content: dict[str, Any]) -> Stream:
+    """Put the weights and the optimizer's state of what `read` gave in place."""
+    model = _model(recipe)
+    weights = model.state_dict()  # it carries the modules' own versions
+    weights.update(content["weights"])
+    with torch.no_grad():
+        model.load_state_dict(weights)
+    recipe.optimizer.load_state_dict(content["optimizer"])
+    return Stream(**content["stream"])
