@@ -88,7 +88,9 @@ def plan(steps: int, cost: Cost, checkpoint: int, memory: int, reason: str) -> P
     longest = cost.most_steps(memory - fewest * checkpoint)
     leanest = math.isqrt(steps * checkpoint // max(1, cost.step + cost.bookkeeping))
     lengths = {int(longest * 0.8**i) for i in range(64)} | {1, leanest, leanest + 1}
-    plans = [Plan(n, (memory - cost.of(n)) // max(1, checkpoint)) for n in lengths if 1 <= n <= longest]
+    plans = [
+        Plan(n, (memory - cost.of(n)) // checkpoint if checkpoint else steps) for n in lengths if 1 <= n <= longest
+    ]
 
     def effort(option: Plan) -> tuple[float, int]:
         pieces = -(-steps // option.length)

@@ -1,0 +1,156 @@
+"""`gradient_flow`: how much of the last step's gradient reaches each earlier state."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._layers.attach import refuse_transforms
+from .._layers.build import Layers, build, layout_of, listed
+from .._layers.catalog import Module, zero_state
+from .._layers.framewise import Framewise
+from .._layers.graph import as_leaf, capture
+from .._layers.layer import Layer, States, moved, take
+from .._layers.masks import Masks
+from .._layers.replay import Setting
+from .._layers.rows import widened
+from .._memory.budget import parse_count
+from .._nest import Nest, as_tensors, copied, describe, leaves, tree_map
+from .._recurrence.arguments import states_of, time_first
+from .._recurrence.stateful import Stateful
+from .flow_report import GradientFlow
+
+
+def gradient_flow(
+    layers: Layers,
+    x: Nest,
+    loss: Callable[[Nest], Tensor] | None = None,
+    *,
+    gradient: Nest = None,
+    lags: int | None = None,
+    state: Nest = None,
+    batch_first: bool | None = None,
+) -> GradientFlow:
+    """Measures how far back the last step's gradient reaches, to tell how long a window must be.
+
+    It changes no weight, ``.grad``, buffer, state or random generator. It keeps the activations of `lags` steps.
+
+    Args:
+        layers: As for `unroll`, or a `Stateful`, whose layers and start state are used.
+        x: ``[time, batch, ...]``. Steps before the last `lags` only set the state.
+        loss: From the last step's output ``[batch, ...]`` to a scalar.
+        gradient: The gradient of the last step's output, in place of `loss`. With neither, the outputs are summed.
+        lags: How many steps to go back; all by default.
+        state: The state before the first step.
+        batch_first: As for `unroll`.
+
+    Example:
+        >>> halving = tt.Cell(lambda x_t, h: 0.5 * h + x_t, output=lambda h: h, init=torch.zeros_like)
+        >>> flow = tt.gradient_flow(halving, torch.ones(30, 1, 1), lambda y: y.sum())
+        >>> flow.norms[:3], flow.suggest_window(bias=0.1)
+        (tensor([0.5000, 0.2500, 0.1250], dtype=torch.float64), 4)
+    """
+    refuse_transforms("gradient_flow")
+    initial = None
+    if isinstance(layers, Stateful):
+        batch_first = layers.batch_first if batch_first is None else batch_first
+        layers, initial = layers.layers, layers.initial_state
+    modules, many = listed(layers)
+    if loss is not None and gradient is not None:
+        raise ValueError("Give either loss or gradient, not both.")
+    x, steps, batch = time_first(x, layout_of(modules, batch_first))
+    lags = steps if lags is None else parse_count("lags", lags)
+    if lags > steps:
+        raise ValueError(f"Cannot go back {lags} lags in an input of {steps} steps.")
+    layer = build(modules, states_of(initial, modules, many, "initial_state"), "torch", 1)
+    if layer.bidirectional:
+        raise ValueError(
+            "A bidirectional layer has no state that enters a step from the past alone, so it has no lags."
+        )
+    if not layer.stateful:
+        raise ValueError("None of the layers has a state, so no gradient flows through time.")
+    layer.check_pieces(Masks(), True)
+    states = states_of(state, modules, many, "state")
+    layer.check_state(states, batch, "state")
+    others = [loss] if isinstance(loss, nn.Module) else []
+    with torch.inference_mode(False), Setting([*modules, *others], layer.device or leaves(x)[0].device).again():
+        squares = _squared_norms(layer, moved(copied(x), layer.device), copied(states), lags, loss, gradient)
+    found = {i: column.sqrt() for i, column in enumerate(squares.T) if not isinstance(modules[i], Framewise)}
+    return GradientFlow(squares.sum(1).sqrt(), {f"{i}: {_name(modules[i])}": norms for i, norms in found.items()})
+
+
+def _squared_norms(layer: Layer, x: Nest, state: States, lags: int, loss: Any, gradient: Nest) -> Tensor:
+    """``[lags, layers]``."""
+    steps, graphs, sizes = len(leaves(x)[0]), [], []
+    with torch.no_grad():
+        if steps > lags:
+            state = layer.run(take(x, slice(0, steps - lags)), state, Masks())[1]
+        else:
+            state = _explicit(layer, take(x, slice(0, 1)), state)
+    with torch.enable_grad():
+        for t in range(steps - lags, steps):
+            state = tree_map(lambda leaf: as_leaf(leaf, True), state)
+            sizes.append([len(leaves(own)) for own in state])
+            (y, state), graph = capture(
+                lambda s, t=t: layer.run(take(x, slice(t, t + 1)), s, Masks(offset=t)),
+                (state,),
+            )
+            graphs.append(graph)
+        dy = _output_gradient(tree_map(lambda leaf: as_leaf(leaf[0], True), y), loss, gradient)
+    cotangents = [None if given is None else given[None] for given in dy] + [None] * len(leaves(state))
+    squares = torch.zeros(lags, len(state), dtype=torch.float64, device=leaves(y)[0].device)
+    for lag in range(lags):
+        found = graphs.pop().pull(cotangents, None, retain=False)
+        owners = [i for i, size in enumerate(sizes.pop()) for _ in range(size)]
+        for owner, part in zip(owners, found, strict=True):
+            if part is not None:
+                squares[lag, owner] += part.abs().double().square().sum()
+        cotangents = [*[None] * len(dy), *found]
+    return squares.cpu()
+
+
+def _explicit(layer: Layer, x_0: Nest, state: States) -> States:
+    """The state that None stands for, where a layer tells: the first step's gradient needs tensors to arrive at."""
+    state, like = list(state), leaves(x_0)[0]
+    for i, (module, first, dim) in enumerate(zip(layer.modules, layer.initial, layer.batch_dims, strict=True)):
+        if state[i] is not None:
+            continue
+        if first is not None:
+            state[i] = copied(widened(first, like.shape[1], dim))
+        elif isinstance(module, Module):
+            state[i] = zero_state(module, like.shape[1], next(module.parameters()))
+        elif (init := getattr(module, "init", None)) is not None:
+            below = (
+                x_0
+                if not i
+                else build(layer.modules[:i], layer.initial[:i], "torch", 1).run(
+                    copied(x_0), copied(state[:i]), Masks()
+                )[0]
+            )
+            state[i] = init(tree_map(lambda leaf: leaf[0], below))
+    return state
+
+
+def _output_gradient(y: Nest, loss: Any, gradient: Nest) -> Sequence[Tensor | None]:
+    outputs = leaves(y)
+    if gradient is not None:
+        given = leaves(as_tensors(gradient))
+        if [leaf.shape for leaf in given] != [leaf.shape for leaf in outputs]:
+            raise ValueError(
+                f"gradient must be shaped as the last step's output, {describe(y)}, but got {describe(gradient)}."
+            )
+        return [leaf.detach().to(output.device) for leaf, output in zip(given, outputs, strict=True)]
+    if loss is None:
+        return [torch.ones_like(output) for output in outputs]
+    value, graph = capture(loss, (y,))  # a private graph, so that no hook fires and no outer graph is freed
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise ValueError(f"loss must return a scalar, but returned {describe(value)}.")
+    found = graph.pull([torch.ones_like(value)], None, retain=False)
+    if all(each is None for each in found):
+        raise ValueError("loss does not depend differentiably on the output that it is given.")
+    return found
+
+
+def _name(module: nn.Module) -> str:
+    return type(getattr(module, "module", module)).__name__

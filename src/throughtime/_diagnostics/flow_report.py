@@ -1,0 +1,84 @@
+"""What `gradient_flow` returns: the norms, a table, a plot and the window that they suggest."""
+
+import math
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class GradientFlow:
+    """Gradient norms against lag. Printing it gives a table.
+
+    Attributes:
+        norms: ``norms[d]`` is the norm of the gradient of the state that enters the step ``d`` before the last, over
+            all layers and rows. It is zero at the first step for a layer that is given None there.
+        layers: The same for each layer that has a state, by its position and name.
+    """
+
+    norms: Tensor
+    layers: dict[str, Tensor]
+
+    def suggest_window(self, bias: float = 0.1) -> int:
+        """The shortest window that leaves out at most the share `bias` of the summed norms.
+
+        If the gradient has not faded within the lags measured, this warns and returns their number.
+        """
+        if not 0 < bias < 1:
+            raise ValueError(f"bias must lie between 0 and 1, but got {bias}.")
+        window, trusted = self._window(bias)
+        if not trusted:
+            warnings.warn(
+                f"The gradient has not faded within the {len(self.norms)} lags measured, so a window may need to be "
+                "longer. Measure more lags; if the norms grow, clip the gradient.",
+                stacklevel=2,
+            )
+        return window
+
+    def _window(self, bias: float) -> tuple[int, bool]:
+        """And whether the lags that were not measured can be trusted to leave it standing."""
+        norms, lags = self.norms, len(self.norms)
+        if not norms.isfinite().all():
+            return lags, False
+        left_out = norms.flip(0).cumsum(0).flip(0)  # by a window of each length, from 0
+        window = max(1, int((left_out > bias * left_out[0]).sum()))
+        # The decay from the third quarter to the fourth, carried on, estimates what lies past the last lag.
+        span = max(1, lags // 4)
+        late, early = float(norms[-span:].sum()), float(norms[-2 * span : -span].sum())
+        beyond = 0.0 if late == 0 else late * late / (early - late) if early > late else math.inf
+        if late <= 1e-3 * bias * float(left_out[0]) or beyond <= bias * float(left_out[0]) / 2:
+            return window, True
+        return lags, False
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
+        """Draws norm against lag for each layer, on `ax` or a new figure, which it returns and saves to `path`."""
+        if ax is None:
+            import matplotlib.pyplot as plt
+
+            ax = plt.subplots(figsize=(6, 3.5), layout="constrained")[1]
+        for name, norms in self.layers.items():
+            ax.plot(norms.masked_fill(norms == 0, math.nan).numpy(), label=name)
+        window, trusted = self._window(0.1)
+        if trusted:
+            ax.axvline(window, color="gray", linestyle=":", label=f"window {window}")
+        ax.set(xlabel="lag (steps before the last)", ylabel="norm of the state's gradient")
+        if (self.norms > 0).any():
+            ax.set_yscale("log")
+        ax.legend()
+        if path is not None:
+            ax.figure.savefig(path)
+        return ax.figure
+
+    def __repr__(self) -> str:
+        last = len(self.norms) - 1
+        lags = sorted({0, last} | {n * 10**p for p in range(9) for n in (1, 2, 5) if n * 10**p < last})
+        columns = {"norm": self.norms} | (self.layers if len(self.layers) > 1 else {})
+        widths = [max(9, len(name)) for name in columns]
+        rows = [["lag", *columns]] + [[str(d), *(f"{norms[d]:.2e}" for norms in columns.values())] for d in lags]
+        lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, [6, *widths], strict=True)) for row in rows]
+        window, trusted = self._window(0.1)
+        verdict = f"A window of {window} steps keeps 90% of the gradient."
+        return "\n".join([*lines, verdict if trusted else f"The gradient has not faded within {last + 1} lags."])

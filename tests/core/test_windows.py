@@ -1,0 +1,196 @@
+"""What windows promise beside the gradient at fixed weights, which the contract suite holds."""
+
+import oracle
+import pytest
+import torch
+import zoo
+from torch import nn
+
+import throughtime as tt
+
+
+def hand_written_learner(weights, x, targets, every, window, rate):
+    """SGD on one LSTM layer, with each step's gates stored when it ran and the weights read when it is pulled."""
+    w_ih, w_hh, b_ih, b_hh = (weight.detach().double().clone() for weight in weights)
+    h = c = torch.zeros(x.shape[1], w_hh.shape[1], dtype=torch.float64)
+    stored, errors = [], []
+    for t, (x_t, target) in enumerate(zip(x.double(), targets.double(), strict=True)):
+        i, f, g, o = (x_t @ w_ih.T + b_ih + h @ w_hh.T + b_hh).chunk(4, 1)
+        i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
+        before, c = (h, c), f * c + i * g
+        h = o * c.tanh()
+        stored.append((x_t, *before, i, f, g, o, c.tanh()))
+        errors.append(2 * (h - target))
+        if (t + 1) % every:
+            continue
+        d_ih, d_hh, d_b, opened = 0, 0, 0, t + 1 - every
+        for output in range(opened, t + 1):
+            first = output + 1 - window.steps if isinstance(window, tt.Sliding) else opened - window.steps
+            dh, dc = errors[output], 0
+            for x_s, h_s, c_s, i, f, g, o, squashed in reversed(stored[max(0, first) : output + 1]):
+                dc = dc + dh * o * (1 - squashed**2)
+                gates = [dc * g * i * (1 - i), dc * c_s * f * (1 - f), dc * i * (1 - g**2), dh * squashed * o * (1 - o)]
+                gates = torch.cat(gates, 1)
+                d_ih, d_hh, d_b = d_ih + gates.T @ x_s, d_hh + gates.T @ h_s, d_b + gates.sum(0)
+                dh, dc = gates @ w_hh, dc * f
+        w_ih, w_hh, b_ih, b_hh = w_ih - rate * d_ih, w_hh - rate * d_hh, b_ih - rate * d_b, b_hh - rate * d_b
+    return w_ih, w_hh, b_ih, b_hh
+
+
+FORMS = {
+    "torch": (torch.float64, "torch", lambda cell: cell),
+    "fused": (torch.float32, "fused", lambda cell: cell),
+    "cell": (torch.float64, "auto", lambda cell: tt.Cell(cell, lambda state: state[0])),
+    "in a chain": (torch.float32, "auto", lambda cell: [cell, tt.Cell(lambda x_t, _: (x_t, 0 * x_t))]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("window", [tt.Sliding(5), tt.Overlap(4)], ids=str)
+@pytest.mark.parametrize("every", [1, 3, 6])
+@pytest.mark.parametrize("update", ["optimizer", "fused optimizer", "new data"])
+def test_old_steps_use_stored_activations_with_current_weights(form, window, every, update):
+    dtype, backend, wrap = FORMS[form]
+    cell = zoo.remembering(nn.LSTMCell(3, 4)).to(dtype)
+    x, targets = torch.randn(18, 2, 3, dtype=dtype), torch.randn(18, 2, 4, dtype=dtype)
+    expected = hand_written_learner(cell.parameters(), x, targets, every, window, 0.05)
+    rnn = tt.Stateful(wrap(cell), window=window, backend=backend)
+    optimizer = torch.optim.SGD(rnn.parameters(), 0.05, fused=update == "fused optimizer")
+    for piece, target in tt.split((x, targets), every, dim=0):
+        optimizer.zero_grad()
+        (rnn(piece) - target).square().sum().backward()
+        if update == "new data":
+            for weight in cell.parameters():
+                weight.data = weight.data - 0.05 * weight.grad
+        else:
+            optimizer.step()
+    oracle.close(list(cell.parameters()), expected)
+
+
+class Counting(zoo.Gated):
+    rows = 0
+
+    def forward(self, x_t, state):
+        self.rows += len(x_t)
+        return super().forward(x_t, state)
+
+
+@pytest.mark.parametrize(
+    ("window", "every", "evaluations"),
+    [
+        (tt.Overlap(7), 1, 1),
+        (tt.Overlap(2), 6, 1),
+        (tt.Sliding(9), 1, 1),
+        (tt.Sliding(3), 6, 2),
+        (tt.Sliding(20), 6, 2),
+    ],
+    ids=str,
+)
+def test_evaluations_of_each_step(window, every, evaluations):
+    cell = Counting()
+    rnn = tt.Stateful(tt.Cell(cell), window=window)
+    for x in torch.randn(24, 2, 3).split(every):
+        rnn(x).sum().backward()
+    assert cell.rows == evaluations * 24 * 2
+
+
+@pytest.mark.parametrize("name", ["lstm", "cell", "mixed"])
+@pytest.mark.parametrize("window", [tt.Sliding(4), tt.Overlap(3)], ids=str)
+@pytest.mark.parametrize("every", [1, 50])
+def test_the_history_does_not_grow_and_owns_its_inputs(name, window, every):
+    ours, expected = (tt.Stateful(zoo.make(name), window=window) for _ in range(2))
+    x, starts, sizes = torch.empty(every, 2, 3, dtype=torch.float64), torch.empty(every, 2, dtype=torch.bool), []
+    for index in range(8):
+        x.normal_()
+        starts.fill_(False)[-1, 0] = index == 1
+        found = oracle.gradients(ours(x, starts=starts).sum(), list(ours.parameters()))
+        oracle.close(found, oracle.gradients(expected(x.clone(), starts.clone()).sum(), list(expected.parameters())))
+        sizes.append(sum(tensor.nbytes for key, tensor in tt.snapshot(ours).items() if "history" in key))
+    assert sizes[-1] == sizes[-2] == sizes[-3] < 20_000
+
+
+class Unfoldable(zoo.Gated):
+    """Each of these gives another answer, or none, when many steps are run as the rows of one."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.context = how, nn.Parameter(torch.randn(2, 3))
+
+    def forward(self, x_t, state):
+        if self.how == "dropout":
+            return super().forward(nn.functional.dropout(x_t, 0.3) + 1, state)
+        return super().forward(x_t - 0.5 * x_t.mean(0) if self.how == "mixes" else x_t + self.context, state)
+
+
+@pytest.mark.parametrize("how", ["dropout", "mixes", "sized"])
+def test_a_cell_that_cannot_be_folded_gets_the_gradient_of_single_steps(how):
+    cell, x, found = Unfoldable(how).double(), torch.randn(9, 2, 3, dtype=torch.float64), []
+    for every in (1, 9):
+        torch.manual_seed(1)
+        rnn = tt.Stateful(tt.Cell(cell), window=tt.Sliding(3))
+        total = sum(rnn(piece).square().sum() for piece in x.split(every))
+        found.append(oracle.gradients(total, list(cell.parameters())))
+    oracle.close(*found)
+
+
+@pytest.mark.parametrize("options", [{"window": tt.Sliding(3)}, {"window": tt.Overlap(9)}, {"memory": 20_000}], ids=str)
+def test_a_tensor_that_a_cell_closes_over_gets_its_gradient_once(options):
+    source, x, cell, fired = torch.randn(3, requires_grad=True), torch.randn(3, 2, 3), zoo.Gated(), []
+    context = source.exp()
+    context.register_hook(fired.append)
+    layer = tt.Cell(lambda x_t, state: cell(x_t * context, state))
+    ours = oracle.gradients(tt.Stateful(layer, **options)(x).sum(), [source])
+    oracle.close(ours, oracle.gradients(tt.unroll(tt.Cell(cell), x * source.exp())[0].sum(), [source]))
+    assert len(fired) == 1
+
+
+class Secretive(nn.Module):
+    """Keeps a second state as an attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.last = nn.Linear(3, 3), torch.zeros(2, 3)
+
+    def forward(self, x_t, h):
+        self.last = torch.tanh(self.mix(x_t + h) + self.last)
+        return self.last, self.last
+
+
+@pytest.mark.parametrize("window", [tt.Sliding(2), tt.Overlap(9)], ids=str)
+def test_state_outside_the_state_is_refused(window):
+    rnn = tt.Stateful(tt.Cell(Secretive(), init=torch.zeros_like), window=window)
+    with pytest.raises(RuntimeError, match="outside its state"):
+        rnn(torch.randn(5, 2, 3)).sum().backward()
+
+
+@pytest.mark.parametrize("name", ["lstm", "cell", "encoded"])
+def test_weights_that_are_unfrozen_inside_a_window_get_all_of_it(name):
+    ours, expected = (tt.Stateful(zoo.make(name), window=tt.Sliding(4)) for _ in range(2))
+    x = torch.randn(6, 2, 3, dtype=torch.float64)
+    next(ours.parameters()).requires_grad_(False)
+    for rnn in (ours, expected):
+        rnn(x[:5]).sum().backward()
+    ours.requires_grad_()
+    oracle.close(*(oracle.gradients(rnn(x[5:]).sum(), list(rnn.parameters())) for rnn in (ours, expected)))
+
+
+@pytest.mark.parametrize("name", ["lstm", "cells", "cell", "mixed"])
+@pytest.mark.parametrize("window", [None, tt.Sliding(4), tt.Overlap(3)], ids=str)
+def test_autocast_stays_near_full_precision(name, window):
+    x, found = torch.randn(12, 2, 3), []
+    for enabled in (False, True):
+        rnn = tt.Stateful(zoo.make(name, torch.float32), window=window)
+        for piece in x.split([5, 1, 6]):
+            with torch.autocast("cpu", torch.bfloat16, enabled):
+                y = rnn(piece)
+            gradient = oracle.gradients(y.float().sum(), list(rnn.parameters()))
+        found.append(torch.cat([part.flatten() for part in gradient]))
+    assert (found[1] - found[0]).norm() < 0.03 * found[0].norm()
+
+
+def test_windows_are_values():
+    assert tt.Sliding(3) == tt.Sliding(3) != tt.Overlap(3)
+    assert len({tt.Sliding(3), tt.Sliding(3)}) == 1
+    for bad in (lambda: tt.Sliding(0), lambda: tt.Overlap(-1), lambda: tt.Sliding(2.5)):
+        with pytest.raises((ValueError, TypeError), match="steps"):
+            bad()

@@ -1,0 +1,52 @@
+"""Every snippet of the manual runs, and the manual builds."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+
+import throughtime as tt
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("Agg")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    script = tmp_path / f"{page.stem}.py"
+    script.write_text("\n".join(blocks), "utf-8")
+    namespace = {"__name__": "snippets"}
+    exec(compile(script.read_text("utf-8"), script, "exec"), namespace)
+    assert len(namespace) > 2
+
+
+@pytest.mark.parametrize("name", tt.__all__)
+def test_each_public_name_has_an_example_that_holds(name):
+    names = {"tt": tt, "torch": torch, "nn": torch.nn, "np": np, "__name__": "examples"}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for test in doctest.DocTestFinder().find(getattr(tt, name), name, globs=names):
+        runner.run(test)
+    assert runner.tries > 0
+    assert runner.failures == 0
+    assert f"::: throughtime.{name}\n" in (ROOT / "docs/api.md").read_text("utf-8")
+
+
+def test_the_manual_builds_strictly(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--quiet", "--site-dir", str(tmp_path / "site")]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
