@@ -192,20 +192,24 @@ class StreamLoader(IterableDataset[StreamItem]):
         }
 
     def _item(self, lanes: list[Lane], begin: int) -> StreamItem:
-        shape = (self.batch_size, self.steps) if self.batch_first else (self.steps, self.batch_size)
         empties, spec = flatten(self._empty)
-        data = [empty.new_zeros(*shape, *empty.shape[1:]) for empty in empties]
-        starts, mask = np.zeros(shape, bool), np.zeros(shape, bool)
+        shape = (self.batch_size, self.steps)
+        starts, lengths = np.zeros(shape, bool), np.zeros(self.batch_size, np.int64)
+        parts: list[list[Tensor]] = []  # lane after lane, so that each tensor takes one copy and not one for each run
         for row, lane in enumerate(lanes):
             for offset, run, is_start in lane.between(begin, begin + self.steps):
-                span = slice(offset, offset + run.steps)
-                where = (row, span) if self.batch_first else (span, row)
-                for target, leaf in zip(data, self._sequences[run.sequence], strict=True):
-                    target[where] = _tensor(leaf[run.begin : run.end])
-                mask[where], starts[where][0] = True, is_start
-        lengths = mask.sum(axis=1 if self.batch_first else 0, dtype=np.int64)
-        masks = (torch.from_numpy(array).to(data[0].device) for array in (starts, lengths, mask))
-        return StreamItem(unflatten(data, spec), *masks)
+                parts.append([_tensor(leaf[run.begin : run.end]) for leaf in self._sequences[run.sequence]])
+                starts[row, offset], lengths[row] = is_start, offset + run.steps
+            if padding := self.steps - int(lengths[row]):
+                parts.append([empty.new_zeros(padding, *empty.shape[1:]) for empty in empties])
+
+        def arranged(tensor: Tensor) -> Tensor:
+            return (tensor if self.batch_first else tensor.transpose(0, 1)).contiguous()
+
+        data = [arranged(torch.cat(leaves).unflatten(0, shape)) for leaves in zip(*parts, strict=True)]
+        mask = np.arange(self.steps) < lengths[:, None]
+        flags = [torch.from_numpy(array).to(data[0].device) for array in (starts, lengths, mask)]
+        return StreamItem(unflatten(data, spec), arranged(flags[0]), flags[1], arranged(flags[2]))
 
 
 def _tensor(array: Array) -> Tensor:
@@ -250,7 +254,8 @@ def _check(sequences: Iterable[Nest]) -> tuple[list[list[Array]], Nest]:
                 f"Sequence {index} has the shapes {[list(leaf.shape) for leaf in leaves]}. "
                 "Its tensors must all have time first, and the same number of steps."
             )
-        steps = [(list(empty.shape[1:]), empty.dtype) for empty in (_tensor(leaf[:0]) for leaf in leaves)]
+        empties = [_tensor(leaf[:0]) for leaf in leaves]
+        steps = [(list(empty.shape[1:]), empty.dtype, str(empty.device)) for empty in empties]
         expected = expected or (steps, spec)
         if (steps, spec) != expected:
             raise ValueError(
