@@ -1,0 +1,45 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def example(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def test_mackey_glass_is_the_published_task():
+    script = example("mackey_glass")
+    series = script["mackey_glass"](8, 1015, seed=0)
+    assert script["nrmse"](series[:-15], series[15:]) == pytest.approx(1.62, abs=0.01)
+
+
+def test_mackey_glass_learns(tmp_path):
+    assert example("mackey_glass")["main"](["--quick"]) < 0.4
+    assert (tmp_path / "out/mackey_glass/prediction.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_char_lm_learns_and_writes_what_it_has_read(tmp_path, capsys):
+    path = tmp_path / "text.txt"
+    path.write_text("a stitch in time saves nine, naïvely\n" * 100, encoding="utf-16")
+    assert example("char_lm")["main"]([str(path), "--quick"]) < 0.3
+    assert "in time saves nine, naïvely\na stitch" in capsys.readouterr().out
+    assert "naïvely" in (tmp_path / "out/char_lm/sample.txt").read_text(encoding="utf-8")
+
+
+def test_char_lm_runs_without_a_file():
+    assert example("char_lm")["main"](["--quick"]) < 2.8  # letter frequencies alone give over 3
+
+
+def test_char_lm_refuses_an_empty_file(tmp_path, capsys):
+    (tmp_path / "empty.txt").touch()
+    with pytest.raises(SystemExit, match="2"):
+        example("char_lm")["main"]([str(tmp_path / "empty.txt")])
+    assert "has 0 characters" in capsys.readouterr().err
