@@ -156,6 +156,7 @@ def test_coarse_times_order_the_rows_but_do_not_label_them(read):
     table = read(lines("year,week,x", (f"{2000 + n // 52},{n % 52 + 1},{n * n}" for n in reversed(range(60)))))
     assert (table.times, table.values[:, 0].tolist()) == (None, [n * n for n in range(60)])
     assert "not forecast: 'year', 'week'" in table.notes[-1]
+    assert read(CLEAN + "9999-12-31,1,2").times is None
 
 
 def test_offsets_from_utc_order_the_repeated_hour(read):

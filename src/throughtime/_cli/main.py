@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from types import ModuleType
 
-COMMANDS: tuple[ModuleType, ...] = ()
+from . import doctor, forecast
+
+COMMANDS: tuple[ModuleType, ...] = (forecast, doctor)
 INTERRUPTED = 130  # what a shell reports for a process ended by Ctrl-C
 
 

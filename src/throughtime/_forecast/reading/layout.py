@@ -77,8 +77,8 @@ def _is_data(row: Row, kinds: dict[int, Kind]) -> bool:
 def _find_header(rows: list[Row], kinds: dict[int, Kind]) -> tuple[Row | None, int]:
     """Return the row of names, if any, and the index of the first row of data."""
     runs = (i for i in range(len(rows)) if all(_is_data(row, kinds) for row in rows[i : i + 3]))
-    first = next(runs, None)
-    if first is None:
+    first = next(runs, -1)
+    if first < 0:
         raise InputError("the file has no rows of numbers")
     numbered = [cell for cell in rows[first].cells if cell]
     if first == 0 and len(rows[0].cells) > 1 and numbered == [str(n) for n in range(len(numbered))]:

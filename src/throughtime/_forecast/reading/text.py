@@ -83,7 +83,8 @@ def _decode(data: bytes) -> str:
             text = data.decode(encoding).replace("\ufeff", "")
         except UnicodeDecodeError:
             continue
-        text = re.sub(r'(?<=[^\0])\0+(?=[,;|"\t\r\n]|$)', "", text)  # how fixed-width exports pad a cell
+        if NO_SEPARATOR in text:  # fixed-width exports pad cells with it
+            text = re.sub(r'(?<=[^\0])\0+(?=[,;|"\t\r\n]|$)', "", text)
         if NO_SEPARATOR not in text:
             return text
     raise InputError("the file is binary or damaged, not a text table; save it as CSV")

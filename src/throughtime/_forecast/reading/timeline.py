@@ -41,7 +41,8 @@ def find_timeline(columns: list[Column], reader: NumberReader, dates: str | None
     if found:
         name, times = found
         order = _order(name, times, columns, notes)
-        if times.duplicated().mean() > 1 / 3:  # years beside months, say: they order the rows but cannot label them
+        # Years beside months, or 9999-12-31 for "no end", order the rows but cannot label those that follow.
+        if times.duplicated().mean() > 1 / 3 or (isinstance(times, pd.DatetimeIndex) and times.max().year > 9000):
             return Timeline("step", None, order, used, list(counters))
         return Timeline(name, times, order, used, list(counters))
     order = np.arange(len(columns[0].cells))

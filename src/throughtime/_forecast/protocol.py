@@ -1,0 +1,81 @@
+"""How a table is divided and scaled: the protocol of the long-horizon forecasting literature."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .errors import InputError, quote
+
+DEFAULT_HORIZON = 24
+MAX_HORIZON = 2000
+MIN_TRAIN_ROWS = 16
+
+
+class Split(NamedTuple):
+    """Rows in each part, in time order. Rows after the three only feed the forecast past the end."""
+
+    train: int
+    validation: int
+    test: int
+
+    @classmethod
+    def default(cls, rows: int, horizon: int | None) -> "Split":
+        """70, 10 and 20%, but with a whole horizon in each of the last two."""
+        validation, test = (max(rows * tenths // 10, horizon or 1) for tenths in (1, 2))
+        return cls(rows - validation - test, validation, test)
+
+    @property
+    def validation_rows(self) -> range:
+        return range(self.train, self.train + self.validation)
+
+    @property
+    def test_rows(self) -> range:
+        return range(self.train + self.validation, sum(self))
+
+
+def plan(rows: int, split: Split | None, horizon: int | None) -> tuple[Split, int]:
+    """Fill in the defaults, and refuse what does not fit into `rows`."""
+    given = split is not None
+    split = split or Split.default(rows, horizon)
+    horizon = horizon or max(1, min(DEFAULT_HORIZON, split.train // 2, split.validation, split.test // 2))
+    least = Split(max(MIN_TRAIN_ROWS, 2 * horizon), horizon, horizon)
+    option = f"--split {','.join(map(str, split))}"
+    if horizon > MAX_HORIZON:
+        raise InputError(f"--horizon {horizon} is over the limit of {MAX_HORIZON}; use coarser rows")
+    if sum(split) > rows:
+        raise InputError(f"the table is too short: {option} needs {sum(split):,} rows, and it has {rows:,}")
+    if any(have < need for have, need in zip(split, least, strict=True)):
+        if given:
+            raise InputError(
+                f"{option} is too short for a horizon of {horizon}: give at least {','.join(map(str, least))} rows"
+            )
+        need = next(n for n in range(sum(least), 2 * sum(least)) if Split.default(n, horizon).train >= least.train)
+        raise InputError(
+            f"the table is too short: a horizon of {horizon} needs {need:,} rows, and it has {rows:,}"
+            + ("; lower --horizon" if horizon > 1 else "")
+        )
+    return split, horizon
+
+
+class Scaling(NamedTuple):
+    """Each column's mean and standard deviation."""
+
+    mean: np.ndarray
+    std: np.ndarray
+
+    @classmethod
+    def fit(cls, train: np.ndarray) -> "Scaling":
+        mean, std = np.nanmean(train, axis=0), np.nanstd(train, axis=0)
+        return cls(mean, np.where(std > 1e-12 * np.abs(mean), std, 1.0))  # a constant column keeps its unit
+
+    def apply(self, values: np.ndarray, names: list[str]) -> np.ndarray:
+        scaled = (values - self.mean) / self.std
+        for row, column in np.argwhere(np.abs(scaled) > 1e15)[:1]:  # its square would overflow float32
+            raise InputError(
+                f"{values[row, column]:.12g} in column {quote(names[column])} is out of all scale with the training "
+                "part; pass it to --missing if it means no value"
+            )
+        return scaled
+
+    def undo(self, scaled: np.ndarray) -> np.ndarray:
+        return scaled * self.std + self.mean

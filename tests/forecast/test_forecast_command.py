@@ -1,0 +1,178 @@
+import contextlib
+import csv
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from throughtime._cli.main import main
+from throughtime._forecast import training
+
+SAVED = Path(__file__).parents[1] / "saved"
+HOURS = pd.date_range("2024-03-01", periods=412, freq="h")
+WAVE = np.sin(2 * np.pi * np.arange(412) / 24)
+TRUTH = pd.DataFrame({"load": 500 + 40 * WAVE, "heat": -3 * np.roll(WAVE, 5)}, HOURS.rename("date"))
+TABLE = (TRUTH + np.random.default_rng(0).normal(size=(412, 2)) * [4, 0.3])[:400].round(2)
+OPTIONS = ("--horizon", 12, "--split", "280,60,60")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_updates():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training, "UPDATES", 25)
+        yield
+
+
+def forecast(*args):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert main(["forecast", "--json", *map(str, args)]) == 0
+    return json.loads(out.getvalue())
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory, few_updates):
+    folder = tmp_path_factory.mktemp("first")
+    TABLE.to_csv(folder / "table.csv")
+    return folder, forecast(folder / "table.csv", *OPTIONS, "--out", folder)
+
+
+def test_the_generated_series(monkeypatch):
+    monkeypatch.setattr(training, "UPDATES", 100)
+    monkeypatch.setattr(training, "CANDIDATES", training.CANDIDATES[1:2])
+    result = forecast()
+    assert result["baselines"]["last_value"]["mse"] > 20 * result["test"]["mse"]
+
+
+def test_scores_are_standardised_on_the_training_part(first):
+    z = ((TABLE - TABLE[:280].mean()) / TABLE[:280].std(ddof=0)).to_numpy()
+    errors = np.array([z[row : row + 12] - z[row - 1] for row in range(340, 389)])
+    expected = {"mse": np.mean(errors**2), "mae": np.mean(np.abs(errors))}
+    assert first[1]["baselines"]["last_value"] == pytest.approx(expected)
+    assert (first[1]["season"], first[1]["best"]) == (24, "model")
+
+
+def test_the_forecast_goes_on_from_the_end_in_the_files_units(first):
+    written = pd.read_csv(first[0] / "forecast.csv", index_col="date", parse_dates=True)
+    assert list(written.index) == list(HOURS[400:])
+    assert ((written - TRUTH[400:]).abs().max() < [10, 0.75]).all()
+    assert (first[0] / "forecast.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_another_spelling_gives_the_same_result(first, tmp_path):
+    other = TABLE.iloc[::-1, ::-1]
+    other.to_csv(tmp_path / "t.csv", sep=";", decimal=",", encoding="utf-16", date_format="%d.%m.%Y %H:%M")
+    assert forecast(tmp_path / "t.csv", *OPTIONS)["test"] == pytest.approx(first[1]["test"], rel=1e-6)
+
+
+def test_the_model_never_sees_the_test_part(first, tmp_path):
+    pd.concat([TABLE[:340], TABLE[340:] * -7]).to_csv(tmp_path / "t.csv")
+    forecast(tmp_path / "t.csv", *OPTIONS, "--out", tmp_path)
+    assert (tmp_path / "model.pt").read_bytes() == (first[0] / "model.pt").read_bytes()
+
+
+def test_a_saved_model_forecasts_again(first, tmp_path):
+    folder, result = first
+    assert forecast(folder / "table.csv", "--model", folder, "--out", tmp_path)["test"] == result["test"]
+    assert (tmp_path / "forecast.csv").read_text() == (folder / "forecast.csv").read_text()
+    TABLE[-10:].to_csv(tmp_path / "short.csv")
+    short = forecast(tmp_path / "short.csv", "--model", folder / "model.pt", "--horizon", 3, "--out", tmp_path)
+    assert short["test"] is None
+    TABLE[:300].to_csv(tmp_path / "early.csv")
+    assert "trained on other rows" in forecast(tmp_path / "early.csv", "--model", folder)["notes"][-1]
+    assert len(pd.read_csv(tmp_path / "forecast.csv").dropna()) == 3
+
+
+def test_model_of_version_1():
+    result = forecast(SAVED / "forecast_v1.csv", "--model", SAVED / "forecast_v1.pt")
+    assert result["test"]["mse"] == pytest.approx(0.034184, rel=1e-3)
+
+
+def test_missing_values_and_empty_columns(tmp_path):
+    table = TABLE.mask(np.random.default_rng(1).random(TABLE.shape) < 0.3).assign(late=np.nan, flat=2.5)
+    table.iloc[350:, 2] = 1.0
+    table.iloc[300:, 3] = np.nan
+    table.to_csv(tmp_path / "t.csv", na_rep="-200")
+    result = forecast(tmp_path / "t.csv", *OPTIONS, "--missing", -200)
+    assert result["targets"] == ["load", "heat", "flat"]
+    assert "no value in the test part: 'flat'" in result["notes"][-1]
+    assert result["test"]["mse"] < 0.1 * result["baselines"]["last_value"]["mse"]
+
+
+def test_names_stay_text_and_a_winning_baseline_is_named(tmp_path, capsys):
+    names = ["=1+1", "[/bold] $\\nope$ \x1b[31m"]
+    season = np.random.default_rng(0).normal(size=(6, 2))
+    pd.DataFrame(np.tile(season, (10, 1)), columns=names).to_csv(tmp_path / "t.csv", index=False)
+    assert main(["forecast", str(tmp_path / "t.csv"), "--out", str(tmp_path)]) == 0
+    out, err = capsys.readouterr()
+    assert "Training 100%" in err
+    assert "[/bold]" in out
+    assert "\x1b[31m" not in out
+    assert "The seasonal baseline wins" in out
+    header, row, *_ = csv.reader((tmp_path / "forecast.csv").read_text().splitlines())
+    assert (header[:2], row[0]) == (["step", "'=1+1"], "61")
+
+
+def refused(capsys, *args):
+    assert main(["forecast", *map(str, args)]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    return err
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--target", "lode"], "no column 'lode'; the columns are 'date', 'load', 'heat'"),
+        (["--horizon", 200], "too short: a horizon of 200 needs 800 rows, and it has 400"),
+        (["--split", "300,100,100"], "needs 500 rows"),
+        (["--split", "300,5,50", "--horizon", 10], "give at least 20,10,10"),
+        (["--season", 999], "longer than the training part"),
+        (["--out", "table.csv"], "cannot be used as a folder"),
+        (["--model", "absent"], "no such model file"),
+        (["--model", ".", "--horizon", 13], "forecasts 12 rows, not 13"),
+    ],
+)
+def test_wrong_options(first, args, message, capsys, monkeypatch):
+    monkeypatch.chdir(first[0])
+    assert message in refused(capsys, "table.csv", *args)
+
+
+def test_the_input_is_not_overwritten(tmp_path, capsys):
+    TABLE.to_csv(tmp_path / "forecast.csv")
+    assert "would overwrite" in refused(capsys, tmp_path / "forecast.csv", "--out", tmp_path)
+
+
+def test_a_failed_write_leaves_the_old_files_whole(first, tmp_path, capsys, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "forecast.csv").write_text("old")
+    monkeypatch.setattr("os.fsync", full)
+    args = (first[0] / "table.csv", "--json", "--model", first[0], "--out", tmp_path)
+    assert "forecast.csv: cannot be written: No space" in refused(capsys, *args)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("forecast.csv", "old")]
+
+
+def test_damaged_and_newer_models_are_refused_by_name(first, tmp_path, capsys):
+    good, path = (first[0] / "model.pt").read_bytes(), tmp_path / "bad.pt"
+    middle = len(good) // 2
+    for damaged in (b"", good[:middle], good[:middle] + bytes([good[middle] ^ 1]) + good[middle + 1 :]):
+        path.write_bytes(damaged)
+        assert "bad.pt: damaged" in refused(capsys, "--model", path)
+    contents = torch.load(first[0] / "model.pt", weights_only=True)
+    torch.save({**contents, "extra": Path("an object")}, path)
+    assert "bad.pt: damaged" in refused(capsys, "--model", path)
+    torch.save({**contents, "version": 2}, path)
+    assert "bad.pt: the model has format version 2" in refused(capsys, "--model", path)
+
+
+def test_the_parser_needs_no_heavy_library():
+    code = "import sys, throughtime._cli.main as m; print({'pandas', 'matplotlib'} & set(sys.modules)); m.main()"
+    done = subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("set()\nthroughtime ")
