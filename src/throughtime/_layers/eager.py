@@ -1,7 +1,9 @@
 """Keeps ``torch.compile`` out of our entry points, without importing the compiler for those who never use it."""
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,3 +23,20 @@ def eager(function: _Function) -> _Function:
         return function(*args, **kwargs)
 
     return cast(_Function, entry)
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """In this block, compiled code keeps its saved tensors intact, so that its graph can be pulled many times.
+
+    The compiler makes separate code for calls under a watch, so code that does overwrite them never gets here.
+    """
+    config: Any = sys.modules.get("torch._functorch.config")
+    if config is None or not getattr(config, "donated_buffer", False):
+        yield
+        return
+    try:
+        config.donated_buffer = False
+        yield
+    finally:
+        config.donated_buffer = True

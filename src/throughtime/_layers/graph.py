@@ -4,7 +4,7 @@ Whatever the function uses is found from the graph itself, so closures and tied 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.autograd.graph import Node
 from .._memory.budget import Cost
 from .._nest import Nest, leaves, nbytes, refill, tree_map
 from .attach import Cotangents, Gradients
+from .eager import repeatable
 from .watch import Meter, Watch, address
 
 NODE_BYTES = 1024  # an autograd node with its saved tensors' headers, rounded up
@@ -66,6 +67,7 @@ class Graph:
     sources: list[tuple[Tensor, Tensor]]  # each outer tensor that needs a gradient, and its leaf in this graph
     saved: list[Saved]  # in the order of saving; filled for lasting graphs only
     nodes: tuple[type, ...]  # the kind of each node, in a fixed order
+    compiled: bool  # whether `torch.compile` made some of them
 
     def pull(
         self, cotangents: Cotangents, into: Gradients | None, retain: bool = True, first: int = 0
@@ -81,7 +83,8 @@ class Graph:
         if not live or not wanted:
             return [None] * len(inputs)
         outputs, given = zip(*live, strict=True)
-        with _hooks_muted([leaf for _, leaf in sources if leaf._backward_hooks]):
+        hooked = [leaf for _, leaf in sources if leaf._backward_hooks]
+        with _hooks_muted(hooked), repeatable() if self.compiled else nullcontext():
             found = iter(torch.autograd.grad(outputs, wanted, given, retain_graph=retain, allow_unused=True))
         result = [None if tensor is None else next(found) for tensor in inputs]
         if into is not None:
@@ -152,13 +155,14 @@ def capture(
             (tensor.detach() if inner is None else inner).clone() for tensor, inner in zip(given, inputs, strict=True)
         ]
         watch.saw_made(copies)
-    with torch.autograd.graph.saved_tensors_hooks(pack, Saved.get), autocast_uncached(), watch.active():
+    with torch.autograd.graph.saved_tensors_hooks(pack, Saved.get), autocast_uncached(), repeatable(), watch.active():
         result = fn(*refill(args, copies))
     with torch._C.DisableTorchFunction():
         outputs = [watch.stand_in(tensor) for tensor in leaves(result)]
         found, nodes = _walk(outputs, guard, watch)
         outer = {id(leaf): source for source, leaf in watch.stand_ins.values()}
-        graph = Graph(inputs, outputs, [(outer.get(id(leaf), leaf), leaf) for leaf in found], saved, nodes)
+        compiled = any(kind.__name__ == "CompiledFunctionBackward" for kind in set(nodes))
+        graph = Graph(inputs, outputs, [(outer.get(id(leaf), leaf), leaf) for leaf in found], saved, nodes, compiled)
         return tree_map(lambda tensor: as_leaf(tensor, tensor.requires_grad), result), graph
 
 

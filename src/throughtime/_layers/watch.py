@@ -22,6 +22,14 @@ class _Context(threading.local):
 
 _context = _Context()
 
+# FSDP announces each of its phases to the profiler, which shows it even where a function only closes over the module.
+_ANNOUNCE = torch.ops.profiler._record_function_enter_new
+_SHARDED = (
+    "A module that FSDP shards on its own was called inside a window, a memory bound or framewise_loss. These run "
+    "backward passes of their own, at which FSDP would free its weights and lose their gradients. Shard the Stateful "
+    "as a whole, or the module whose forward makes the call, and nothing inside it."
+)
+
 
 def watching() -> "Watch | None":
     return _context.watch
@@ -94,14 +102,21 @@ class Watch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is F.batch_norm or func is torch.batch_norm:
+            self.saw_batch_norm(bool((kwargs or {}).get("training", len(args) > 5 and args[5])))
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
+        if func is _ANNOUNCE and args[0].startswith(("FSDP::", "FullySharded")) and torch.is_grad_enabled():
+            raise RuntimeError(_SHARDED)
         swap = self.stand_in
         named = {name: swap(value) for name, value in kwargs.items()} if kwargs else {}
         return self.call(func, [swap(value) for value in args], named)
 
     def call(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
+
+    def saw_batch_norm(self, mixing: bool) -> None:
+        """The function is about to call batch_norm, or the compiler to trace that call."""
 
     def saw_saved(self, tensor: Tensor) -> None:
         """Autograd keeps `tensor` for the backward pass."""
@@ -139,13 +154,14 @@ class Meter(Watch):
     def kept(self) -> int:
         return self._held + sum(self._kept.values())
 
+    def saw_batch_norm(self, mixing: bool) -> None:
+        if mixing and self._on_mixing is not None:
+            if self._counter is not None:
+                self._counter.sub_(1)  # BatchNorm counted this batch just before; a refused call leaves no mark
+            raise self._on_mixing()
+
     def call(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if self._on_mixing is not None and func in (F.batch_norm, torch.batch_norm):
-            if kwargs.get("training", len(args) > 5 and args[5]):
-                if self._counter is not None:
-                    self._counter.sub_(1)  # BatchNorm counted this batch just before; a refused call leaves no mark
-                raise self._on_mixing()
-        elif func is Tensor.add_ and args[0].ndim == 0 and args[0].dtype is torch.long:
+        if func is Tensor.add_ and args[0].ndim == 0 and args[0].dtype is torch.long:
             self._counter = args[0]
         self._older |= {self._address(tensor) for tensor in leaves([args, kwargs])} - self._fresh
         result = func(*args, **kwargs)
@@ -163,6 +179,7 @@ class Meter(Watch):
         self._held += size
 
     def saw_saved(self, tensor: Tensor) -> None:
+        self.half |= tensor.dtype is torch.float16  # all that compiled code shows of itself
         base = tensor if tensor._base is None else tensor._base
         if not isinstance(base, torch.nn.Parameter) and (key := self._address(tensor)) not in self._older:
             self._kept[key] = tensor.untyped_storage().nbytes()

@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._memory.budget import parse_count
-from .._nest import Nest, describe, tree_map
+from .._nest import Nest, describe, leaves, tree_map
+from .attach import transformed
+from .block import agree
+from .replay import Setting, random_state, set_random_state
 
 
 class Recurrent(nn.Module):
@@ -20,6 +24,26 @@ class Recurrent(nn.Module):
         self.module = module
         self.init = init
         self.batch_dim = parse_count("batch_dim", batch_dim, 0)
+
+    def _evaluate(self, x: Nest, state: Nest) -> Any:
+        """``module(x, state)``, with a check that a state of None does start a sequence."""
+        module = self.module
+        if state is not None or not isinstance(module, nn.Module) or torch.compiler.is_compiling() or transformed():
+            return module(x, state)
+        device = next((leaf.device for leaf in leaves(x)), torch.device("cpu"))
+        random = random_state(device)
+        result = module(x, None)
+        setting = Setting([module], device)
+        if {id(value) for _, value in setting.bindings}.isdisjoint(map(id, leaves(result))):
+            return result
+        with setting.again(), torch.no_grad():  # it holds on to what it returned, and may read that next time
+            set_random_state(random, device)
+            if agree(leaves(module(x, None)), leaves(result)):
+                return result
+        raise ValueError(
+            f"{type(module).__name__} keeps its state in an attribute, and goes on from there when it is given None, "
+            "so a new sequence would start where the last one ended. Pass init=, such as init=torch.zeros_like."
+        )
 
     def _pair(self, result: Any, advice: str) -> tuple[Nest, Nest]:
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -75,7 +99,7 @@ class Cell(Recurrent):
         """One step: ``(y_t, state)``."""
         if state is None and self.init is not None:
             state = self.init(x_t)
-        result = self.module(x_t, state)
+        result = self._evaluate(x_t, state)
         if self.output is not None:
             return self.output(result), result
         return self._pair(result, "If it returns the state alone, pass output=, a function from the state to y_t.")
@@ -117,4 +141,4 @@ class Multistep(Recurrent):
         """Many steps: ``(y, state)``."""
         if state is None and self.init is not None:
             state = self.init(tree_map(lambda leaf: leaf[0], x))
-        return self._pair(self.module(x, state), "A module with no state goes in tt.Framewise.")
+        return self._pair(self._evaluate(x, state), "A module with no state goes in tt.Framewise.")
