@@ -142,7 +142,7 @@ def test_frozen_never_moves_and_passes_a_gradient_only_when_asked():
     oracle.close([x.grad], oracle.gradients(net(x.flatten(0, 1)).square().sum(), [x]))
     assert all(torch.equal(value, before[key]) for key, value in net.state_dict().items())
     assert not any(weight.requires_grad or weight.grad is not None for weight in net.parameters())
-    with pytest.raises(ValueError, match="at least .* for one frame"):
+    with pytest.raises(ValueError, match=r"at least .* for one frame"):
         tt.Frozen(net, memory=1000)(x)
 
 

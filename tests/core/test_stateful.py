@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import pickle
 import warnings
 import weakref
@@ -258,6 +259,7 @@ def saved_model():
     return nn.Sequential(stock, tt.Stateful(tt.Cell(zoo.Gated(2, 2)), window=tt.Sliding(3)))
 
 
+@pytest.mark.filterwarnings("ignore:An input of this Stateful")
 def test_a_snapshot_of_version_1_opens():
     saved, model = torch.load(Path(__file__).parents[1] / "saved/snapshot_v1.pt", weights_only=True), saved_model()
     assert saved["snapshot"]["format_version"] == 1
@@ -283,7 +285,7 @@ def test_a_snapshot_that_does_not_fit_changes_nothing(fault):
         del saved[key]
     elif fault == "newer":
         saved["format_version"] += 1
-    with pytest.raises(ValueError, match="damaged|version 2|was taken of|streams named"):
+    with pytest.raises(ValueError, match=r"damaged|version 2|was taken of|streams named"):
         tt.restore(model, saved)
     assert tt.snapshot(model)["checksum"] == before["checksum"]
 
@@ -337,3 +339,57 @@ def test_warnings_come_once(monkeypatch):
         (True, False),
         (False, True),
     ]
+
+
+def test_runs_of_single_steps_match_the_general_way_whatever_happens_between_them():
+    """The kernels take a shortcut for these, which torch's backend never does."""
+    events = ["backward", "update", "state loss", "read", "reset", "row", "start", "burn in", "move", "swap", "two"]
+    events += ["detach", "freeze", "fresh", "copy", "timed", "strided"]
+    for seed, (name, window) in enumerate(itertools.product(["lstm", "gru", "cells", "no bias"], [1, 3, 5])):
+        pair = [
+            tt.Stateful(zoo.make(name, torch.float32), window=tt.Sliding(window), backend=b) for b in ("fused", "torch")
+        ]
+        found, shortcuts = [[], []], 0
+        for rnn, seen in zip(pair, found, strict=True):
+            torch.manual_seed(seed)
+            total = 0
+            for _ in range(120):
+                event, x = events[torch.randint(len(events), ())] if torch.rand(()) < 0.4 else "", torch.randn(2, 3)
+                weights = list(rnn.parameters())
+                if event == "burn in":
+                    with torch.no_grad():
+                        seen += [rnn.step(x), rnn.step(x), rnn.step(-x)]
+                elif event == "fresh":
+                    with tt.fresh(rnn):
+                        seen += [rnn.step(x), rnn.step(x)]
+                elif event in ("reset", "row"):
+                    rnn.reset(None if event == "reset" else [1])
+                elif event == "detach":
+                    rnn.detach()
+                elif event == "copy":
+                    tt.restore(rnn, tt.snapshot(rnn))
+                elif event == "move":
+                    weights[0].data = weights[0].data * 0.9
+                elif event == "freeze":
+                    weights[1].requires_grad_(not weights[1].requires_grad)
+                elif event == "swap":
+                    module = oracle.as_list(rnn.layers)[0]
+                    setattr(module, next(iter(module._parameters)), nn.Parameter(weights[0].detach() * 1.1))
+                elif event == "read":
+                    seen.append(oracle.each(lambda leaf: leaf.detach().clone(), rnn.state))
+                if event in ("timed", "two"):
+                    y = rnn(x.expand(1 + (event == "two"), 2, 3).clone())
+                else:
+                    y = rnn.step(x.T.contiguous().T if event == "strided" else x, [event == "start", False])
+                shortcuts += type(rnn._stream).__name__ == "Shortcut"
+                total = total + (y * torch.randn_like(y)).sum()
+                if event == "state loss":
+                    total = total + oracle.tensors(rnn.state)[-1].square().sum()
+                if event in ("backward", "update", "state loss") or torch.rand(()) < 0.5:
+                    learning = [weight for weight in rnn.parameters() if weight.requires_grad]
+                    seen.append(oracle.gradients(total, learning))
+                    for weight, step in zip(learning, seen[-1], strict=True):
+                        weight.data -= 0.02 * step * (event == "update")
+                    total = 0
+        oracle.close(*found)
+        assert shortcuts > 30

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .eager import eager
-from .watch import localise
+from .watch import localise, watching
 
 Cotangents = Sequence[Tensor | None]
 
@@ -75,8 +75,9 @@ def attach(
 
     What `pull` holds is freed with the graph. Differentiating its result again is an error that names `what`.
     """
-    inputs = [localise(tensor) for tensor in inputs]
-    return _Attach.apply(([output.detach() for output in outputs], pull, what, inputs), *inputs)
+    if watching() is not None:
+        inputs = [localise(tensor) for tensor in inputs]
+    return _apply(([output.detach() for output in outputs], pull, what, inputs), *inputs)
 
 
 class _Attach(torch.autograd.Function):
@@ -106,6 +107,10 @@ class _Attach(torch.autograd.Function):
         upstream = [*inputs, *(cotangent for cotangent in cotangents if cotangent is not None)]
         tied = iter(attach(given, upstream, lambda _, what=ctx.what: _no_second_derivative(what), ctx.what))  # type: ignore[misc]
         return None, *(None if gradient is None else next(tied) for gradient in gradients)
+
+
+# `Function.apply` only adds support for torch.func, which every caller has refused, and costs as much as a small step.
+_apply = super(torch.autograd.Function, _Attach).apply  # type: ignore[misc]
 
 
 def _no_second_derivative(what: str) -> Cotangents:

@@ -70,13 +70,13 @@ class Stock(Layer):
             ]
         return self.join(state, x.shape[1]), initial, self.stack.noise(x, self.dropout)
 
-    def _returned(self, state: State, axis: int = 0) -> States:
+    def returned(self, state: State, axis: int = 0) -> States:
         return [parts if len(parts) == 2 else parts[0] for parts in self.part(state, axis)]
 
     def run(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
         entering, initial, noise = self._given(x, state, masks)
         y, after = self.stack.run(x, entering, masks, initial, noise)
-        return y, self._returned(after)
+        return y, self.returned(after)
 
     def run_all(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
         check_input(self.modules[0], x)
@@ -84,7 +84,7 @@ class Stock(Layer):
             return super().run_all(x, state, masks)
         entering, initial, noise = self._given(x, state, masks)
         y, after = self.stack.run(x, entering, masks, initial, noise, every=True)
-        return y, self._returned(after, 1)
+        return y, self.returned(after, 1)
 
     def record(
         self, x: Nest, state: States, masks: Masks, past: Trace | None, keep: int, sliding: bool
@@ -98,7 +98,7 @@ class Stock(Layer):
             trace = StockTrace.extended(self, past, len(x), x.shape[1], keep)
             tape = trace.buffer.tape[trace.stop - len(x) : trace.stop]
             y, after = self.stack.forward(trace.engine, x, entering, masks, initial, noise, tape)
-        return y, self._returned(after), trace
+        return y, self.returned(after), trace
 
     def _starting(self, x: Tensor, state: States, masks: Masks) -> Masks:
         """A tape gives the start state its gradient at the steps that are marked as starts."""

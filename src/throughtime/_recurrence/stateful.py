@@ -19,6 +19,7 @@ from .._memory.budget import parse_memory
 from .._nest import Nest, as_tensors, leaves, needs_gradient, tree_map
 from .arguments import BLANK, flipped, masks_of, states_of, time_first
 from .rows import batch_size
+from .shortcut import Shortcut
 from .sliding import Sliding
 from .start import Start
 from .stream import Segment, Stream, restarted
@@ -61,7 +62,7 @@ class Stateful(nn.Module):
         (torch.Size([4, 8]), False)
     """
 
-    _stream: Stream
+    _stream: Stream | Shortcut
     _read: list[tuple[Tensor, int]]  # the state's tensors and versions, if it has been handed out since the last call
 
     def __init__(
@@ -113,6 +114,8 @@ class Stateful(nn.Module):
     def memory(self, memory: int | str | None) -> None:
         bound = parse_memory(memory)
         self._budget = None if bound is None else Budget(bound)
+        if isinstance(self.__dict__.get("_stream"), Shortcut):
+            self._commit(self._current())
 
     @property
     def initial_state(self) -> Nest:
@@ -148,6 +151,8 @@ class Stateful(nn.Module):
     @eager
     def forward(self, x: Nest, starts: Any = None, lengths: Any = None) -> Nest:
         """The outputs for the next steps. `x`, `starts` and `lengths` are as for `unroll`."""
+        if starts is None and lengths is None and (y := self._short(x, True)) is not None:
+            return y
         x, steps, batch = time_first(x, self.batch_first)
         y = self._run(x, masks_of(starts, lengths, steps, batch, self.batch_first), steps, batch)
         return flipped(y) if self.batch_first else y
@@ -155,19 +160,25 @@ class Stateful(nn.Module):
     @eager
     def step(self, x_t: Nest, starts: Any = None) -> Nest:
         """The output for one step, with no time axis: `x_t` is ``[batch, ...]`` and `starts` is ``[batch]``."""
+        observed = self._forward_hooks or self._forward_pre_hooks or type(self).forward is not Stateful.forward
+        if starts is None and not observed and (y := self._short(x_t, False)) is not None:
+            return y
         x_t = as_tensors(x_t)
         (batch,) = leading_shape(x_t, 1, "the input", "[batch, ...]")
         masks = BLANK if starts is None else Masks(as_mask(starts, (batch,), "starts", "[batch]")[None])[0:1]
         axis = int(self.batch_first)
-        if self._forward_hooks or self._forward_pre_hooks or type(self).forward is not Stateful.forward:
+        if observed:
             flags = None if masks.starts is None else masks.starts[0].unsqueeze(axis)
             y = self(tree_map(lambda leaf: leaf.unsqueeze(axis), x_t), starts=flags)
             return tree_map(lambda leaf: leaf.squeeze(axis), y)
+        if starts is not None and masks.blank and (y := self._short(x_t, False)) is not None:
+            return y
         return tree_map(_without_time, self._run(tree_map(_with_time, x_t), masks, 1, batch))
 
     def detach(self) -> None:
         """Cut the segment by hand. A window's history stays."""
-        self._commit(self._current().cut())
+        self.__dict__["_stream"] = self._current().cut()
+        self.__dict__["_read"] = [(leaf, leaf._version) for leaf, _ in self._read]
 
     def reset(self, rows: Any = None) -> None:
         """Forget all rows, or those given by a bool mask or by indices, with their history."""
@@ -187,6 +198,20 @@ class Stateful(nn.Module):
                 stream._replace(carry=carry, pending=mask if stream.pending is None else mask | stream.pending)
             )
         return None
+
+    def _short(self, x: Nest, timed: bool) -> Tensor | None:
+        """The output, if a shortcut can take this step."""
+        held = self._stream
+        if type(held) is not Shortcut or held.age + 1 >= LONG_SEGMENT or self.backend != held.given.layer.stack.backend:
+            return None
+        batch = held.given.batch
+        axes = (batch,) if not timed else (batch, 1) if self.batch_first else (1, batch)
+        layers: Any = self._modules["layers"]
+        found = held.step(tuple(layers._modules.values()) if self._many else (layers,), x, axes, self.auto_detach)
+        if found is None:
+            return None
+        y, self.__dict__["_stream"] = found
+        return y
 
     def _run(self, x: Nest, masks: Masks, steps: int, batch: int) -> Nest:
         _refuse_nesting()
@@ -213,16 +238,19 @@ class Stateful(nn.Module):
         if pending is not None:
             carry = carry._replace(state=restarted(layer, carry.state, pending))
 
-        if not training:
-            self._commit(Stream(Carry(carry.state), batch, pending))
-            return y
-        segment, calls = stream.segment or Segment(), stream.calls + needs_gradient(carry.state)
-        if self.auto_detach:
-            segment.listen(leaves((y, carry.state)), first)
-        if calls == LONG_SEGMENT:
-            self._warn(_NEVER_CUT)
-        unsettled = reach if masks.starts is not None else max(0, stream.unsettled - steps)
-        self._commit(Stream(carry, batch, pending, unsettled, None, stream.signature, segment, calls, stream.past))
+        if training:
+            segment, calls = stream.segment or Segment(), stream.calls + needs_gradient(carry.state)
+            if self.auto_detach:
+                segment.listen(leaves((y, carry.state)), first)
+            if calls == LONG_SEGMENT:
+                self._warn(_NEVER_CUT)
+            unsettled = reach if masks.starts is not None else max(0, stream.unsettled - steps)
+            stream = Stream(carry, batch, pending, unsettled, None, stream.signature, segment, calls, stream.past)
+        else:
+            stream = Stream(Carry(carry.state), batch, pending)
+        # A loop that reads the state, or has starts, at every step would only pay for making shortcuts.
+        likely = steps == 1 and masks.blank and not self._read and self._budget is None and not needs_gradient(x)
+        self._commit((Shortcut.of(stream, layer, self._window) if likely else None) or stream)
         return y
 
     def _prepared(self, stream: Stream, layer: Layer, x: Nest, masks: Masks) -> Stream:
@@ -242,14 +270,14 @@ class Stateful(nn.Module):
 
     def _current(self) -> Stream:
         """The stream, after what has happened to it since the last call: a backward pass, or a write to the state."""
-        stream = self._stream
+        stream = self._stream.stream() if isinstance(self._stream, Shortcut) else self._stream
         if stream.segment is not None and stream.segment.reached:
             stream = stream.cut()
         if self._read and any(leaf._version != version for leaf, version in self._read):
             stream = Stream(Carry(stream.carry.state), stream.batch, None, segment=stream.segment or Segment())
         return stream
 
-    def _commit(self, stream: Stream) -> None:
+    def _commit(self, stream: Stream | Shortcut) -> None:
         self.__dict__.update(_stream=stream, _read=[])
 
     def _listed(self) -> list[nn.Module]:

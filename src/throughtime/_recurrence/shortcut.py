@@ -1,0 +1,137 @@
+"""A run of like single steps of one small stock stack, under ``no_grad`` or `Sliding`: serving and online learning.
+
+There the bookkeeping of a general call costs many times the step. A shortcut is a `Stream` in another form, which
+skips it for as long as nothing that the last general call relied on has changed.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._layers.attach import Cotangents, Gradients, attach, transformed
+from .._layers.catalog import is_hooked, weights_of
+from .._layers.layer import Layer
+from .._layers.prepared import Prepared
+from .._layers.stack import FUSED
+from .._layers.stock import Stock
+from .._layers.stock_trace import StockTrace
+from .._layers.watch import watching
+from .._nest import needs_gradient
+from .sliding import Sliding
+from .stream import Segment, Stream
+from .window import Carry, Window
+
+_FLOAT = torch.float32
+
+
+class _Given(NamedTuple):
+    """What all steps of a shortcut share."""
+
+    layer: Stock
+    prepared: Prepared
+    batch: int
+    reach: int | None  # None under no_grad
+    signature: tuple[Any, ...]
+    tables: list[tuple[Any, list[Tensor]]]  # each module, with its weights
+
+
+class Shortcut(NamedTuple):
+    given: _Given
+    state: Tensor  # as `Prepared` has it
+    history: StockTrace | None
+    segment: Segment | None
+    age: int
+    past: Any
+
+    @staticmethod
+    def of(stream: Stream, layer: Layer, window: Window) -> "Shortcut | None":
+        """The stream, as a general call of one step has just left it, if a shortcut can serve the like."""
+        carry, batch, training = stream.carry, stream.batch or 1, torch.is_grad_enabled()
+        if (
+            type(layer) is not Stock
+            or stream.pending is not None
+            or any(getattr(m, "dropout", 0) for m in layer.modules)
+        ):
+            return None
+        if training and (type(window) is not Sliding or stream.unsettled or carry.origin or carry.inputs):
+            return None
+        shape, weights, reach = layer.stack.shape, layer.stack.weights, window.reach if training else None
+        if (training and needs_gradient(layer.initial)) or len(set(map(id, weights))) < len(weights):
+            return None
+        if layer.stack.engine(batch, training) is not FUSED or not Prepared.suits(shape, batch, reach or 1):
+            return None
+        if not all(weight.is_contiguous() for weight in weights):
+            return None
+        tables = [(module, weights_of(module) or []) for module in layer.modules]
+        given = _Given(layer, Prepared(shape, weights, batch), batch, reach, stream.signature, tables)
+        history: Any = carry.history
+        state = torch.stack(layer.join(carry.state, batch))
+        return Shortcut(given, state, history, stream.segment, carry.age, stream.past)
+
+    def stream(self) -> Stream:
+        given = self.given
+        with torch.inference_mode(False), torch.enable_grad():
+            state = given.layer.returned(tuple(part.clone() for part in self.state))
+        carry = Carry(state, self.history, self.age)
+        return Stream(carry, given.batch, None, 0, None, given.signature, self.segment, self.age, self.past)
+
+    def step(
+        self, modules: Sequence[nn.Module], x: Any, axes: tuple[int, ...], cuts: bool
+    ) -> "tuple[Tensor, Shortcut] | None":
+        """The output and the next shortcut, or None if a general call must serve. `axes` are x's leading sizes."""
+        layer, prepared, batch, reach, _, tables = given = self.given
+        shape = layer.stack.shape
+        if type(x) is not Tensor or x.shape != (*axes, shape.inputs) or x.dtype is not _FLOAT or not x.is_cpu:
+            return None
+        if torch.is_grad_enabled() is (reach is None) or x.requires_grad or _elsewhere() or len(modules) != len(tables):
+            return None
+        for module, (known, weights) in zip(modules, tables):  # noqa: B905
+            if (
+                module is not known
+                or is_hooked(known)
+                or not _same(weights_of(known), weights)
+                or known.__dict__.get("dropout")
+            ):
+                return None
+        if not prepared.current() or not x.is_contiguous() or x.is_neg() or x.data_ptr() <= 4 * x.storage_offset():
+            return None
+        y = x.new_empty(*axes, shape.hidden)
+        if reach is None:
+            return y, Shortcut(given, prepared.forward(x, self.state, y, None, 0), None, None, 0, None)
+
+        segment, age, past = self.segment, self.age, self.past
+        if segment is None or segment.reached:
+            segment, age, past = Segment(), 0, self.history
+        trace = StockTrace.extended(layer, self.history, 1, batch, reach)
+        after = prepared.forward(x, self.state, y, trace.buffer.tape, trace.stop - 1)
+
+        def pull(cotangents: Cotangents) -> Cotangents:
+            dy, dstate = cotangents
+            if dstate is None and type(dy) is Tensor and _readable(dy) and prepared.current():
+                return prepared.backward(trace.buffer.tape, trace.start, trace.steps, dy)
+            into, dy = Gradients(), None if dy is None else dy.reshape(1, batch, -1)
+            trace.pull([dy], () if dstate is None else layer.part(dstate.unbind()), reach + 1, False, into)
+            return into.of(prepared.weights)
+
+        y, after = attach((y, after), prepared.weights, pull, "a window")
+        if cuts and (node := y.grad_fn) is not None:
+            node.register_prehook(segment)
+        return y, Shortcut(given, after, trace.kept(reach) if reach else None, segment, age + 1, past)
+
+
+def _elsewhere() -> bool:
+    """Whether the call is made in a setting that the general way must see."""
+    state = torch._C
+    nested = state._current_graph_task_id() != -1 or watching() is not None or state._get_tracing_state() is not None
+    return nested or transformed() or torch.is_autocast_enabled("cpu")
+
+
+def _same(ours: list[Tensor] | None, theirs: list[Tensor]) -> bool:
+    return ours is not None and len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
+
+
+def _readable(dy: Tensor) -> bool:
+    return dy.is_contiguous() and not dy.is_neg() and torch._C._has_storage(dy) and dy.data_ptr() > 0
