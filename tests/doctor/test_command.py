@@ -69,13 +69,14 @@ def test_steps_stops_after_that_many_updates(script, write, capsys):
         ("raise SystemExit(3)", 1, "exited", ""),
         ("raise SystemExit('no data')", 1, "exited", "no data"),
         ("import signal; signal.raise_signal(signal.SIGINT)", 1, "was interrupted", "KeyboardInterrupt"),
-        ("torch.ones(2) + torch.ones(3)", 1, "crashed", "RuntimeError: The size of tensor a"),
+        ("F.mse_loss(torch.ones(2), torch.ones(3))", 1, "crashed", "RuntimeError: The size of tensor a"),
     ],
 )
+@pytest.mark.filterwarnings("ignore")
 def test_every_ending_gives_the_report(ending, status, words, error, write, capsys):
     assert main(["doctor", write(LOOP + ending)]) == status
     out, err = capsys.readouterr()
-    assert f"The run {words} after" in out and error in err and "throughtime" not in err
+    assert f"The run {words} after" in out and error in err and "throughtime" not in err and "overrides" not in err
     assert main(["doctor", write(NEVER_ZEROED + ending)]) == 1
     assert "[never-zeroed]" in capsys.readouterr().out
 
@@ -130,9 +131,9 @@ def test_a_script_sees_and_prints_what_it_does_under_python(write, folder):
     )
     arguments = [script, "--steps", "2", "--", "-h"]
     ours = [sys.executable, "-c", "from throughtime._cli.main import main; raise SystemExit(main())", "doctor"]
-    plain, watched = (
-        subprocess.run([*command, *arguments], input="typed\n", capture_output=True, text=True, check=True)
-        for command in ([sys.executable], ours)
-    )
-    assert watched.stdout.startswith(plain.stdout + "\nthroughtime doctor: no findings")
-    assert watched.stderr == plain.stderr
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    runs = [subprocess.Popen([*command, *arguments], **pipes) for command in ([sys.executable], ours)]
+    (out, err), (watched_out, watched_err) = (run.communicate("typed\n") for run in runs)
+    assert [run.returncode for run in runs] == [0, 0]
+    assert watched_out.startswith(out + "\nthroughtime doctor: no findings")
+    assert watched_err == err and "UserWarning" in err

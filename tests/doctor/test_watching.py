@@ -29,7 +29,7 @@ def train(updates, each=lambda loss: None, zero=True):
 def surroundings():
     owners = [nn.Module, nn.Parameter, nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer]
     owners += [torch.Tensor, torch.optim.Optimizer, torch.autocast, torch.inference_mode, torch.utils, warnings]
-    owners += [type(torch.autograd.Variable)]
+    owners += [type(torch.autograd.Variable), tt.OnlineLearner]
     hooks = optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks
     return [dict(vars(owner)) for owner in owners], [dict(kind) for kind in hooks], torch._C._len_torch_function_stack()
 

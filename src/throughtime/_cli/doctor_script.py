@@ -63,11 +63,13 @@ def _swap(main: ModuleType, argv: list[str], folders: list[str]) -> tuple[Module
 
 
 def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
-    entries = []
+    entries: list[TracebackType] = []
     while trace is not None:
         file = trace.tb_frame.f_code.co_filename
         if file != __file__ and not file.startswith(_DOCTOR):
             entries.append(trace)
+        elif entries and entries[-1].tb_frame.f_code.co_name == "handle_torch_function":
+            del entries[-2:]  # torch's detour to the watcher, which calls the same function again
         trace = trace.tb_next
     for entry in reversed(entries):
         trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "note"]
-_SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Report:
     def summary(self) -> str:
         """One line that counts the findings and says what was seen."""
         counts = Counter(finding.severity for finding in self.findings)
-        found = ", ".join(_count(counts[kind], kind) for kind in _SEVERITIES if counts[kind]) or "no findings"
+        found = ", ".join(_count(counts[kind], kind) for kind in SEVERITIES if counts[kind]) or "no findings"
         seen = f"{_count(self.backward_passes, 'backward pass', 'es')} and {_count(self.updates, 'update')}"
         ending = {"interrupted": "was interrupted", "stopped": "was stopped"}.get(self.ending, self.ending)
         partial = " Some checks failed on this run, so findings may be missing." if self.faults else ""
@@ -101,7 +101,7 @@ def rank(findings: Iterable[Finding]) -> list[Finding]:
     if any(finding.severity == "error" and finding.code != "crash" for finding in found):
         found = [finding for finding in found if finding.code != "crash"]
     kept: dict[tuple[str, int], Finding] = {}
-    for finding in sorted(found, key=lambda f: (_SEVERITIES.index(f.severity), -len(f.explains))):
+    for finding in sorted(found, key=lambda f: (SEVERITIES.index(f.severity), -len(f.explains))):
         if not any(finding.code in cause.explains for cause in found if cause.severity != "note"):
             kept.setdefault((finding.file, finding.line), finding)
     return list(kept.values())

@@ -42,10 +42,12 @@ class CutPath(Check):
         self.leaving: dict[Line, Cut] = {}  # values that left torch during this forward pass
         self.returned: dict[Line, Cut] = {}  # those after which something came back in
         self.penalised = self.informed = 0  # weights that a penalty on their size reaches, and that data does
+        self.marks: object = None  # the last ones looked at; most operations share theirs
         self.computed_on: set[Line] = set()  # cuts whose value is the input of a layer that learns
 
     def on_op(self, op: Op) -> None:
-        if op.origin.direct and op.origin.marks:
+        if op.origin.direct and op.origin.marks is not self.marks:
+            self.marks = op.origin.marks
             self.computed_on.update(cut.line for cut in op.origin.marked(Cut))
         if op.name in LEAVING:
             cut, _ = self.run.lineage.left.get(op.site, (None, 0))

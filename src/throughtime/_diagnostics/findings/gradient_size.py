@@ -27,6 +27,7 @@ class Explosion(Check):
         self.first: dict[Site, tuple[float, float]] = {}
         self.loss = math.nan
         self.looped = 0
+        self.records: dict[Site, tuple[float, int]] = {}  # the highest loss, and how often it has doubled
 
     def on_backward(self, backward: Backward) -> None:
         if backward.accumulates:
@@ -41,7 +42,11 @@ class Explosion(Check):
         usual, usual_loss = self.first.setdefault(update.site, (norm, self.loss))
         if update.trainer and update.trainer.steps < 2 and norm < 100 * usual:  # the very first may be unusually small
             self.first[update.site] = max(usual, norm), max(usual_loss, self.loss)
-        diverges = norm > 1e3 * usual and self.loss > 100 * usual_loss and norm > 100
+        record, doublings = self.records.get(update.site, (self.loss, 0))
+        if self.loss >= 2 * record or update.site not in self.records:
+            self.records[update.site] = record, doublings = self.loss, doublings + 1
+        # A single leap, to a size that is not absurd, is more likely in the data: the first reward, for instance.
+        diverges = norm > 1e3 * usual and self.loss > 100 * usual_loss and norm > (100 if doublings > 3 else 1e6)
         through_time = bool(self.looped) and norm > 1e5 * max(self.loss, 1)
         if not (diverges or through_time):
             return
@@ -71,6 +76,7 @@ class _Units:
     weights: int
     iteration: int = 0
     calls: int = 0
+    before: int = 0  # the calls in the iteration before
     recurrent: bool = False
     share: float = 0.0
     largest_input: float = 0.0
@@ -87,7 +93,7 @@ class Saturation(Check):
         self.optimizer: Line | None = None
 
     def on_op(self, op: Op) -> None:
-        if not op.graph or op.site.managed or op.outputs[0].is_meta or not op.outputs[0].numel():
+        if not op.graph or op.site.managed:
             return
         units = self.units.get(op.site)
         if units is None:
@@ -95,9 +101,12 @@ class Saturation(Check):
         if units.iteration != self.run.iteration:
             if units.calls:
                 units.saturated.add(units.share)
-            units.iteration, units.calls = self.run.iteration, 0
+            units.iteration, units.calls, units.before = self.run.iteration, 0, units.calls
         units.calls += 1
-        if units.calls & (units.calls - 1):  # look at the calls 1, 2, 4, ... of each iteration, and keep the last
+        # Late steps saturate first. Look at a call numbered by a power of two, the last that is likely to come.
+        if units.calls & (units.calls - 1) or 2 * units.calls <= units.before:
+            return
+        if op.outputs[0].is_meta or not op.outputs[0].numel():
             return
         y = op.outputs[0].detach().float()
         if op.name == "sigmoid":

@@ -45,18 +45,26 @@ class EvaluationHoldsGraph(Check):
         self.searches = 0
 
     def on_op(self, op: Op) -> None:
-        site, iteration = op.site, self.run.iteration
-        if site.managed or not (op.graph and op.origin.direct) or op.origin.pure:
+        if op.site.managed:
             return
+        if op.graph and op.origin.direct and not op.origin.pure:
+            self._add(op.origin)
+        for known in op.sources:
+            # Of a layer that works out of sight, only the outputs can be counted.
+            if known and known.weights and not known.spent and (known.site.managed or known.op == "unseen"):
+                self._add(known)
+
+    def _add(self, origin: Origin) -> None:
+        site, iteration = origin.site, self.run.iteration
         pile = self.piles.get(site)
         if pile is None:
             pile = self.piles[site] = _Pile(iteration)
-        pile.alive.add(weakref.ref(op.origin, pile.alive.discard))
+        pile.alive.add(weakref.ref(origin, pile.alive.discard))
         if len(pile.alive) > pile.peak:
             pile.rises += pile.peak_iteration != iteration
             pile.peak, pile.peak_iteration = len(pile.alive), iteration
             if pile.peak == _MANY * self.repeats:
-                pile.evaluating, pile.witness = any(not module.training for module in self.run.modules()), op.origin
+                pile.evaluating, pile.witness = any(not module.training for module in self.run.modules()), origin
                 if (pile.evaluating or (iteration > 1 and not site.reached)) and self.searches < 8:
                     self.searches += 1
                     pile.holder = self._holder(site)
@@ -78,7 +86,9 @@ class EvaluationHoldsGraph(Check):
         return name, _insertion(name, origin.site, site) or origin.site.caller
 
     def on_backward_done(self, backward: Backward) -> None:
-        counts = Counter(origin.site for origin in backward.fresh if origin.direct)
+        counts = Counter(
+            origin.site for origin in backward.fresh if origin.direct or origin.site.managed or origin.op == "unseen"
+        )
         self.repeats = max(self.repeats, *counts.values(), 1)
         for site in counts:
             self.piles.pop(site, None)
@@ -140,10 +150,10 @@ class GraphHeld(Check):
             self.report("graph-held", "note" if bounded else "warning", *self.found)
 
     def _search(self) -> None:
-        frames, lineage = self.run.frames(), self.run.lineage
+        lineage = self.run.lineage
         held: dict[str, set[Pass]] = {}
         makers: dict[str, tuple[str, Origin]] = {}
-        for name, value in names.visible(frames[::-1]):
+        for name, value in self.run.visible():
             origin = lineage.peek(value)
             if origin and (origin.spent or not origin.site.reached):
                 container = name.partition("[")[0]

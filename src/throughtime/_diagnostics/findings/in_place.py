@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ..observe import names, source
+from ..observe import graph, names, source
 from ..observe.graph import Backward
-from ..observe.ops import Op
+from ..observe.ops import Op, storage_of
 from ..observe.origins import Origin, WeakTable
 from ..observe.run import Check, Crash, Run, Update
 from ..observe.sites import Line, Site
@@ -48,7 +48,7 @@ class InPlaceWrite(Check):
             self._log(parameter, update.site.line, "step")
 
     def _log(self, tensor: torch.Tensor, line: Line, op: str) -> None:
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         if storage is None or tensor.is_inference():
             return
         log, version, tick = self.writes.get(storage), tensor._version, self.run.lineage.tick
@@ -81,7 +81,7 @@ class InPlaceWrite(Check):
             return
         now, expected = map(int, versions.groups())
         saved, needer = next(_spoiled(backward, versions.group()), (None, None))
-        logs = self.writes.values() if saved is None else [self.writes.get(_storage(saved)) or deque()]
+        logs = self.writes.values() if saved is None else [self.writes.get(storage_of(saved)) or deque()]
         # The write that counts is the first one after the tensor was saved.
         candidates = [
             next(write for write in log if write.last > expected) for log in logs if log and log[-1].last == now
@@ -105,30 +105,22 @@ class InPlaceWrite(Check):
         self.report("in-place-write", "error", write.line, message, fix)
 
     def _name(self, saved: torch.Tensor | None) -> str | None:
-        storage = None if saved is None else _storage(saved)
+        storage = None if saved is None else storage_of(saved)
         found = [
             (isinstance(value, torch.nn.Parameter) and "." not in name, value._base is not None, name)
             for name, value in names.visible(self.run.frames()[::-1])
-            if storage is not None and names.is_tensor(value) and _storage(value) is storage
+            if storage is not None and names.is_tensor(value) and storage_of(value) is storage
         ]
         return min(found, key=lambda item: item[:2])[2] if found else None
-
-
-def _storage(tensor: torch.Tensor) -> object:
-    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
 def _spoiled(backward: Backward, versions: str) -> Iterator[tuple[torch.Tensor, Origin]]:
     """The saved tensors that fail with the same versions as the backward pass did, and who saved them."""
     for node, origin in backward.nodes:
-        for attribute in [name for name in dir(node) if name.startswith("_raw_saved_")]:
+        for attribute, tensors in graph.saved(node):
             try:
-                raw = getattr(node, attribute)
-                saved = list(raw) if isinstance(raw, tuple | list) else [raw]
-                if not any(item.unpack_hook for item in saved):  # unpacking a checkpoint would run the model
-                    getattr(node, "saved_tensors" if attribute == "_raw_saved_tensors" else attribute[4:], None)
+                getattr(node, attribute, None)
             except RuntimeError as error:
                 if versions in str(error):
-                    tensors = [item.data for item in saved if item.data is not None]
                     current = [tensor for tensor in tensors if f"is at version {tensor._version};" in versions]
                     yield from ((tensor, origin) for tensor in current or tensors)

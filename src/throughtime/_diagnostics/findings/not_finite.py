@@ -72,6 +72,8 @@ def finite(tensor: torch.Tensor) -> bool:
         return True
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.element_size() == 1:
         return True
+    if tensor.dim() == 0:
+        return math.isfinite(tensor.item())
     values = tensor.detach()
     return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
 
@@ -134,7 +136,8 @@ class NotFinite(Check):
             self.cause, self.first, self.in_loss = bad, self.first or bad, backward.weights
             return
         # A NaN that is masked out of the loss still comes back through the derivative of what made it.
-        masked = [mark for origin in backward.fresh for mark in origin.marked(_Bad) if not mark.given]
+        suspects = backward.fresh if self.latest else []
+        masked = [mark for origin in suspects for mark in origin.marked(_Bad) if not mark.given]
         self.cause = min(masked, key=lambda mark: mark.tick, default=None)
         for node, origin in backward.nodes:
             if type(node).__name__.startswith(_STEEP):

@@ -78,14 +78,14 @@ class OutsideGradient(Check):
         for node, origin in backward.nodes:
             if getattr(node, "_forward_cls", None) is _Attach and not origin.spent and origin.weights:
                 yield origin.site, node.saved_tensors[1], origin, False
-        node = backward.roots[0].grad_fn
-        while node is not None and node.name().startswith(_REDUCING):
-            node = node.next_functions[0][0]
-        origin = node.metadata.get(key) if node is not None and node.name() == "MulBackward0" else None
-        if origin and not origin.spent and not origin.site.managed and not any(map(_is_likelihood, backward.fresh)):
-            factor, output = _constant_factor(node)
+        top: Any = backward.roots[0].grad_fn
+        while top is not None and top.name().startswith(_REDUCING):
+            top = top.next_functions[0][0]
+        made = top.metadata.get(key) if top is not None and top.name() == "MulBackward0" else None
+        if made and not made.spent and not made.site.managed and not any(map(_is_likelihood, backward.fresh)):
+            factor, output = _constant_factor(top)
             if factor is not None and factor.numel() > 1:
-                yield origin.site, factor, output.metadata.get(key) or origin, True
+                yield made.site, factor, output.metadata.get(key) or made, True
 
     def on_backward(self, backward: Backward) -> None:
         if not backward.accumulates or backward.site.managed:

@@ -129,10 +129,10 @@ class StaleGraph(Check):
         line, name = self.reuses.get((user.site, old.site), (user.site.line, None)) if user else (None, None)
         if user and user.op in _FILLING:
             name = source.written(user.site.line) or name
-        name = name or self._find_name(old)
+        name = name or self._find_name(old) or (source.carried(line) if line else None)
         what = names.quoted(name, "a tensor")
         evidence = (
-            f"{what[0].upper() + what[1:]} was made at {old.site.line} in iteration {old.iteration}, and backward() at "
+            f"{what[0].upper()}{what[1:]} was made at {old.site.line} in iteration {old.iteration}, and backward() at "
             f"{old.spent.site.line} has been through its graph. Iteration {self.run.iteration} "
             + (f"uses it again at {line}, history and all." if line else "goes through it again.")
         )

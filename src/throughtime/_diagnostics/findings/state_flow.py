@@ -65,7 +65,10 @@ class StateFlow(Check):
         if not op.graph or weight is None:
             return
         for index, tensor in enumerate(call.state):
-            layer, known = (weight.bit, index), op.source(tensor)
+            layer = weight.bit, index
+            if layer in self.carried:
+                continue
+            known = op.source(tensor)
             if call.steps > 1 or op.site.managed or (known and known.weights & weight.bit):
                 self.carried.add(layer)
                 continue
@@ -84,7 +87,7 @@ class StateFlow(Check):
                 slot.blanks += 1
                 if slot.blanks == _STEPS and slot.blank_line is None:
                     remade = known if tick != slot.tick else None
-                    slot.blank_line = _restart_line(self.run, op.site, tensor, remade)
+                    slot.blank_line = restart_line(self.run, op.site, tensor, remade)
                     slot.name = self.run.name(tensor)
                 slot.longest_blanks = max(slot.longest_blanks, slot.blanks)
             slot.tick = tick
@@ -137,7 +140,11 @@ class HandwrittenStateCut(Check):
             by_hand = cut.site.direct and cut.how in DETACHING | {"set data", "tensor", "Variable", "nn.Parameter"}
             if by_hand and cut.chain >= _STEPS - 1 and cut.passes == self.run.iteration - 1:
                 trained = cut.weights & loss.weights
-                if trained and not trained & loss.looped and cut.shape:
+                if not trained or trained & loss.looped or not cut.shape:
+                    continue
+                # After a burn-in, the last steps do keep their history.
+                steps = [(origin.tick, node) for node, origin in backward.nodes if origin.site is cut.source]
+                if not steps or self.run.lineage.one_step(max(steps, key=lambda step: step[0])[1]):
                     self.chains[cut.site] = cut, trained, self._scored(backward, cut.source) < 2
 
     def _scored(self, backward: Backward, site: Site) -> int:
@@ -194,7 +201,7 @@ class HandwrittenStateNotPassed(Check):
                 held = ((name, value) for name, value in found if self.run.lineage.table.get(value) is blank.origin)
                 name, state = next(held, (None, op.inputs[0]))
                 remade = blank.origin if blank.origin.tick > self.last else None
-                self.blank[weights] = op.site, _restart_line(self.run, op.site, state, remade), name
+                self.blank[weights] = op.site, restart_line(self.run, op.site, state, remade), name
             self.last = op.origin.tick
 
     def _zeros(self, op: Op) -> _Blank | None:
@@ -228,7 +235,7 @@ def _report_cut(check: Check, cut: Cut, steps: int, weights: str, severity: Seve
     check.report("state-cut-every-step", severity, cut.line, message, fix, _CONSEQUENCES)
 
 
-def _restart_line(run: Run, site: Site, state: object, remade: Origin | None) -> Line:
+def restart_line(run: Run, site: Site, state: object, remade: Origin | None) -> Line:
     """The line that makes a new state at each step, or else the call that should pass the old one."""
     depth, frames = len(site.lines) - 1, run.frames()
     while depth and not source.in_loop(site.lines[depth]) and _left_to_caller(frames[depth], site.lines[depth], state):

@@ -57,6 +57,8 @@ class AxesSwapped(Check):
     def on_op(self, op: Op) -> None:
         if op.site.managed or not op.outputs:
             return
+        if op.name == "__getitem__" and not op.origin.marks:
+            return
         shape = shape_of(op.outputs[0])
         if op.name in RECURRENT:
             self._layer(op, shape)

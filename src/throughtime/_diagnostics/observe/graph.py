@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,3 +85,17 @@ class Backward:
             origin.site.reached = True
             if not self.create_graph:
                 origin.spent = self.record
+
+
+def saved(node: Any) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    """What a node keeps for the backward pass, by the attribute that would unpack it and check its version."""
+    for attribute in [name for name in dir(node) if name.startswith("_raw_saved_")]:
+        try:
+            raw = getattr(node, attribute)
+            items = list(raw) if isinstance(raw, tuple | list) else [raw]
+            packed = any(item.unpack_hook for item in items)  # unpacking a checkpoint would run the model
+            tensors = [] if packed else [item.data for item in items if item.data is not None]
+        except RuntimeError:  # freed by an earlier pass
+            continue
+        if tensors:
+            yield "saved_tensors" if attribute == "_raw_saved_tensors" else attribute.removeprefix("_raw"), tensors

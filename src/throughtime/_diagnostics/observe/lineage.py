@@ -144,20 +144,22 @@ class Lineage:
             how, line = "data" if op.graph else how, self._cut_line(site)
         last = marks.get((Cut, site))
         follows = isinstance(last, Cut) and last.weights & origin.weights and last.passes == self.iteration - 1
-        chain = last.chain + 1 if isinstance(last, Cut) and follows and self._one_step(tensor, origin) else 0
+        chain = (
+            last.chain + 1
+            if isinstance(last, Cut) and follows and not origin.looped and self.one_step(tensor.grad_fn)
+            else 0
+        )
         made = known or origin
         shape = shape_of(tensor)
         origin.mark(
             Cut(site, how, line, origin.weights, made.site, made.tick, shape, origin.tick, self.iteration - 1, chain)
         )
 
-    def _one_step(self, tensor: torch.Tensor, origin: Origin) -> bool:
-        """Whether no code ran twice in a tensor's history. Not every recurrence has a weight in its loop."""
-        if origin.looped or tensor.grad_fn is None:
-            return not origin.looped
+    def one_step(self, start: Any) -> bool:
+        """Whether no code ran twice in a node's history. Not every recurrence has a weight in its loop."""
         steps: dict[tuple[Site, int], Origin] = {}
-        seen: set[Any] = {None, tensor.grad_fn}
-        todo: list[Any] = [tensor.grad_fn]
+        seen: set[Any] = {None, start}
+        todo: list[Any] = [start] if start else []
         while todo and len(seen) < 500:
             node = todo.pop()
             known = node.metadata.get(self.key)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .origins import Origin
 from .sites import Site
 
+_SEQUENCES = (list, tuple)
 CELLS = frozenset({"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"})
 RECURRENT = CELLS | {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 DETACHING = frozenset({"detach", "detach_", "data"})
@@ -30,9 +31,14 @@ def tensors(values: Iterable[Any]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple) and value and not isinstance(value[0], float):
+        elif isinstance(value, _SEQUENCES) and value and not isinstance(value[0], float):
             found += tensors(value)
     return found
+
+
+def storage_of(tensor: torch.Tensor) -> object:
+    """What a tensor's views have in common, if it has any memory of its own."""
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -69,8 +75,7 @@ class Op:
         return next((origin for given, origin in zip(self.inputs, self.sources, strict=True) if given is tensor), None)
 
 
-@dataclass(frozen=True)
-class Recurrence:
+class Recurrence(NamedTuple):
     """The arguments of one of torch's recurrent layers or cells. `time` is the time axis, if there is one."""
 
     x: torch.Tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -133,12 +133,14 @@ class Origin:
     def mark(self, mark: Mark) -> None:
         self.marks = {**self.marks, mark.key: mark}
 
-    def marked(self, kind: type[M]) -> Iterator[M]:
-        return (mark for mark in self.marks.values() if isinstance(mark, kind))
+    def marked(self, kind: type[M]) -> list[M]:
+        return [mark for mark in self.marks.values() if type(mark) is kind] if self.marks else []
 
     def inherit(self, marks: dict[Hashable, Mark]) -> None:
         if not self.marks or marks is self.marks:
             self.marks = marks
+            return
+        if marks == self.marks:
             return
         merged = {**self.marks, **marks}
         for key, mine in self.marks.items():

@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ..._online.learner import OnlineLearner
 from . import names
 from .sites import Line
 from .watcher import Watcher
@@ -31,10 +32,13 @@ class Patches:
         self.watcher, self.run, self.updates, self.stack = watcher, watcher.run, watcher.updates, stack
         self.thread = threading.get_ident()
         self.autocasts = 0
+        self.hooks: list[Any] = []
 
     def install(self) -> None:
-        self.stack.callback(register_optimizer_step_pre_hook(self._before_step).remove)
-        self.stack.callback(register_optimizer_step_post_hook(self._after_step).remove)
+        self._hook_optimizers()
+        self.stack.callback(self._unhook_optimizers)
+        for name in ("__init__", "learn", "predict", "update"):
+            self._replace(OnlineLearner, name, self._unwatched_learner)
         self._after(Optimizer, "add_param_group", self._enrol)
         self._after(nn.Parameter, "__new__", self._parameter)
         self._after(type(torch.autograd.Variable), "__call__", self._variable)
@@ -49,6 +53,16 @@ class Patches:
             self._replace(layer, "__call__", self._unwatched_inference)
         self.watcher.__enter__()
         self.stack.callback(self._remove_watcher)
+
+    def _hook_optimizers(self) -> None:
+        self.hooks = [
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+        ]
+
+    def _unhook_optimizers(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
 
     def _remove_watcher(self) -> None:
         # The script may have left modes of its own above ours.
@@ -157,6 +171,23 @@ class Patches:
                 return original(module, *args, **kwargs)
             with torch.overrides._pop_mode_temporarily():
                 return original(module, *args, **kwargs)
+
+        return wrapper
+
+    def _unwatched_learner(self, original: Any) -> Any:
+        """The learner would leave its compiled loop to serve our optimizer hooks, and its loop is not the user's."""
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not self._active():
+                return original(*args, **kwargs)
+            try:
+                self.watcher.paused = True
+                self._unhook_optimizers()
+                return original(*args, **kwargs)
+            finally:
+                self._unhook_optimizers()
+                self._hook_optimizers()
+                self.watcher.paused = False
 
         return wrapper
 

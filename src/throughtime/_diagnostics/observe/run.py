@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, ClassVar, Literal
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import nn
 
-from ..report import Finding, Severity
+from ..report import SEVERITIES, Finding, Severity
 from . import names, source
 from .graph import Backward
 from .lineage import Lineage
@@ -68,6 +68,16 @@ class Run:
         """The running frames of user code, outermost first."""
         frames = self.sites.frames(sys._getframe(1))
         return [frame for frame in frames if self.sites.owner(frame.f_code.co_filename) == "user"][::-1]
+
+    def visible(self) -> Iterator[tuple[str, Any]]:
+        """All that the user's frames can reach, and then the user's modules that only a framework holds."""
+        yield from names.visible(self.frames()[::-1])
+        held = (value for frame in self.sites.frames(sys._getframe(1)) for value in names.variables(frame).values())
+        yield from names.walk(("self", value) for value in held if self._is_users_module(type(value)))
+
+    def _is_users_module(self, kind: type) -> bool:
+        code = getattr(kind.__init__, "__code__", None) if issubclass(kind, nn.Module) else None
+        return code is not None and self.sites.owner(code.co_filename) == "user"
 
     def name(self, value: object) -> str | None:
         return names.name_of(value, self.frames()[::-1])
@@ -134,8 +144,8 @@ class Check:
         self, code: str, severity: Severity, line: Line, message: str, fix: str, explains: Iterable[str] = ()
     ) -> None:
         """Add a finding, once for each code and line. `explains` are the codes of its mere consequences."""
-        known = self.findings.get((code, line))
-        if known is None or severity == "error" != known.severity:
+        known, message = self.findings.get((code, line)), message[0].upper() + message[1:]
+        if known is None or SEVERITIES.index(severity) < SEVERITIES.index(known.severity):
             self.findings[code, line] = Finding(
                 code, severity, line.file, line.number, message, fix, source.text(line), frozenset(explains)
             )

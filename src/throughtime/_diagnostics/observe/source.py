@@ -124,10 +124,20 @@ def decorator(line: Line) -> Line | None:
 
 def receiver(line: Line) -> str | None:
     """The expression that a statement cuts from its graph, as in ``state.detach()``."""
-    for node in _expressions(statement(line)):
+    nodes = list(_expressions(statement(line)))
+    items = {ast.unparse(node.target): ast.unparse(node.iter) for node in nodes if isinstance(node, ast.comprehension)}
+    for node in reversed(nodes):
         if isinstance(node, ast.Attribute) and node.attr in ("detach", "detach_", "data", "item", "numpy", "tolist"):
-            return ast.unparse(node.value)
+            return items.get(name := ast.unparse(node.value), name)
     return next((".".join(parts) for parts in reversed(operands(line)) if parts[0] != "torch"), None)
+
+
+def carried(line: Line) -> str | None:
+    """What a statement both reads and assigns, as in ``y, state = rnn(x, state)``."""
+    nodes = [node for node in _expressions(statement(line)) if isinstance(node, ast.Name | ast.Attribute)]
+    read = {ast.unparse(node) for node in nodes if isinstance(node.ctx, ast.Load)}
+    assigned = (ast.unparse(node) for node in reversed(nodes) if isinstance(node.ctx, ast.Store))
+    return next((name for name in assigned if name in read), None)
 
 
 def written(line: Line) -> str | None:

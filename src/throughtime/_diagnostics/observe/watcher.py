@@ -188,7 +188,8 @@ class Watcher(TorchFunctionMode):
 
     def _end(self, op: Op, result: Any) -> None:
         op.outputs = op.written or ([] if op.name == "tolist" else tensors([result]))
-        op.graph = torch.is_grad_enabled() and any(tensor.grad_fn is not None for tensor in op.outputs)
+        for tensor in op.outputs if torch.is_grad_enabled() else ():
+            op.graph = op.graph or tensor.grad_fn is not None
         unchanged = not op.written and op.name != "detach_" and op.inputs and result is op.inputs[0]
         if not (unchanged or self._touches_weights(op)):
             self.run.lineage.follow(op)
@@ -198,6 +199,8 @@ class Watcher(TorchFunctionMode):
     def _touches_weights(self, op: Op) -> bool:
         """Report what an operation does to weights and their gradients. True if it writes to one."""
         run, wrote = self.run, False
+        if op.graph and not op.written and not any(known and known.alias for known in op.sources):
+            return False
         for index, (tensor, known) in enumerate(zip(op.inputs, op.sources, strict=True)):
             weight = known.alias if known and known.alias else run.weights.table.get(tensor)
             if weight is None:

@@ -1,0 +1,70 @@
+"""A layer that runs whole windows starts each one blank, although they seem to continue one another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..observe.ops import CELLS, DETACHING, FACTORIES, RECURRENT, Op, Recurrence
+from ..observe.origins import Origin
+from ..observe.run import Check, Run
+from ..observe.sites import Line, Site
+from .state_flow import restart_line
+
+_WINDOWS = 3
+
+
+@dataclass
+class _Layer:
+    state: tuple[int, ...] | None = None  # its shape, if that tells it from the output
+    start: Origin | None = None
+    follows: int = 0  # the address at which the next window of the same tensor would begin
+    detached: Origin | None = None
+    consecutive: int = 0
+    dropped: int = 0
+    line: Line | None = None
+    carried: bool = False
+
+
+class StateBetweenWindows(Check):
+    """Only ever a note, since training on independent windows is common."""
+
+    ops = (RECURRENT - CELLS) | DETACHING
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.layers: dict[Site, _Layer] = {}
+
+    def on_op(self, op: Op) -> None:
+        if op.name in DETACHING:
+            layer = self.layers.get(op.sources[0].site) if op.sources[0] else None
+            if layer and op.inputs[0].shape == layer.state:
+                layer.detached = op.origin
+            return
+        call = Recurrence.of(op)
+        if not op.graph or op.site.managed or call.time is None or call.steps == 1:
+            return
+        layer, known = self.layers.setdefault(op.site, _Layer()), op.source(call.state[0])
+        layer.carried |= known is None or known.op not in FACTORIES | DETACHING or bool(known.marks)
+        if layer.carried:
+            return
+        x, state = call.x, call.state[0]
+        piece = x._base is not None and x._base.dim() == 3 and call.steps < x._base.shape[call.time]
+        along_time = piece and x._base is not None and x._base.stride(call.time) == x.stride(call.time)
+        layer.consecutive += along_time and x.data_ptr() == layer.follows
+        layer.follows = x.data_ptr() + call.steps * x.stride(call.time) * x.element_size()
+        layer.dropped += layer.detached is not None and layer.detached.user is None
+        if layer.line is None and max(layer.consecutive, layer.dropped) >= _WINDOWS:
+            layer.line = restart_line(self.run, op.site, state, known if known is not layer.start else None)
+        layer.start, layer.detached = known, None
+        layer.state = None if state.shape == op.outputs[0].shape else tuple(state.shape)
+
+    def on_end(self) -> None:
+        for site, layer in self.layers.items():
+            if layer.line and site.reached and not layer.carried:
+                if layer.dropped >= _WINDOWS:
+                    evidence = f"{layer.dropped} times the state that it returned was detached, and then never used"
+                else:
+                    evidence = f"{layer.consecutive} of its inputs continued the one before"
+                message = f"The layer at {site.line} starts every window from a blank state, although {evidence}."
+                fix = "If it should remember across windows, pass it the last state, detached, or use tt.Stateful."
+                self.report("state-not-passed", "note", layer.line, message, fix)
