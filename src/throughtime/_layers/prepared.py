@@ -64,7 +64,7 @@ class Prepared:
         return after
 
     def backward(self, tape: Tensor, start: int, steps: int, dy: Tensor) -> list[Tensor]:
-        """The weights' gradients from the last output's dense cotangent, through `steps` rows of `tape` from `start`."""
+        """The weights' gradients from the last output's dense cotangent, through `steps` rows from `start`."""
         plan, batch, unread = self._plan, self._batch, self._dinitial.data_ptr()
         dweights = [_like(alias) for alias in self._aliases[0]]
         sums = fused.table_of(plan, [each.data_ptr() for each in dweights])
