@@ -1,6 +1,8 @@
 """What torch's own recurrent modules are made of."""
 
 import functools
+import sys
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
@@ -42,6 +44,16 @@ def is_hooked(module: Module) -> bool:
     """Whether skipping the module's ``forward`` could be noticed."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(hooks) or "forward" in module.__dict__
+
+
+def refuse_shards(modules: Iterable[nn.Module]) -> None:
+    """For layers that masks make a rank call more often than another: each call of a shard waits for all ranks."""
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    if sharded is not None and any(isinstance(part, sharded) for module in modules for part in module.modules()):
+        raise RuntimeError(
+            "With starts or lengths, a layer is called as often as a rank's own masks need, so a layer that FSDP shards "
+            "on its own would hang. Shard the Stateful as a whole, and nothing inside it."
+        )
 
 
 def state_shapes(module: Module, batch: int) -> list[tuple[int, ...]]:

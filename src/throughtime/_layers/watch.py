@@ -85,13 +85,13 @@ class Watch(TorchFunctionMode):
         return self.first <= node._sequence_nr() < torch.autograd._get_sequence_nr()
 
     def stand_in(self, value: Any) -> Any:
+        """To be called with torch functions disabled."""
         if isinstance(value, Tensor):
             node = value.grad_fn
             if node is None or (self.made(node) and id(value) not in _context.known):
                 return value
             if id(value) not in self.stand_ins:
-                with torch._C.DisableTorchFunction():  # an enclosing watch must not see this as a use
-                    self.stand_ins[id(value)] = (value, value.detach().requires_grad_())
+                self.stand_ins[id(value)] = (value, value.detach().requires_grad_())
             return self.stand_ins[id(value)][1]
         if isinstance(value, tuple | list):
             swapped = [self.stand_in(item) for item in value]
@@ -109,8 +109,10 @@ class Watch(TorchFunctionMode):
         if func is _ANNOUNCE and args[0].startswith(("FSDP::", "FullySharded")) and torch.is_grad_enabled():
             raise RuntimeError(_SHARDED)
         swap = self.stand_in
-        named = {name: swap(value) for name, value in kwargs.items()} if kwargs else {}
-        return self.call(func, [swap(value) for value in args], named)
+        with torch._C.DisableTorchFunction():  # or an enclosing watch would answer for its own stand-ins
+            given = [swap(value) for value in args]
+            named = {name: swap(value) for name, value in kwargs.items()} if kwargs else {}
+        return self.call(func, given, named)
 
     def call(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
