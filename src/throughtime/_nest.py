@@ -77,7 +77,7 @@ def refill(nest: Nest, tensors: Iterable[Any]) -> Nest:
     return tree_map(lambda _: next(supply), nest)
 
 
-def gather(fn: Callable[[Sequence[Tensor]], Tensor], nests: Sequence[Nest]) -> Nest:
+def gather(fn: Callable[[tuple[Tensor, ...]], Tensor], nests: Sequence[Nest]) -> Nest:
     """Join nests of one form, leaf by leaf, with `torch.stack`, `torch.cat` or the like."""
     return tree_map(lambda *parts: fn(parts), *nests)
 

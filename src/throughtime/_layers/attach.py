@@ -110,7 +110,7 @@ class _Attach(torch.autograd.Function):
 
 
 # `Function.apply` only adds support for torch.func, which every caller has refused, and costs as much as a small step.
-_apply = super(torch.autograd.Function, _Attach).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Attach).apply
 
 
 def _no_second_derivative(what: str) -> Cotangents:

@@ -85,10 +85,10 @@ def evaluate(layer: Layer, x: Nest, state: States, masks: Masks, steps: int, kee
 
 def revive(layer: Layer, exported: Nest, need_dx: bool, keeper: Keeper) -> Block:
     """A graph cannot be stored, so run the block again, and put the stored activations in place of the new ones."""
-    x, state, *flags = exported["given"]
+    x, state, starts, real = exported["given"]
     need_dx = need_dx or exported["need_dx"]
     x = tree_map(lambda leaf: as_leaf(leaf, need_dx), moved(x, layer.device))
-    masks = Masks(*(None if flag is None else flag.cpu() for flag in flags))
+    masks = Masks(moved(starts, torch.device("cpu")), moved(real, torch.device("cpu")))
     block = evaluate(layer, x, copied(moved(state, layer.device)), masks, exported["steps"], keeper)
     stored, fresh = exported["saved"], block.graph.saved
     shapes = [None if each.weight is not None else each.tensor.shape for each in fresh]

@@ -24,7 +24,7 @@ BACKENDS = ("auto", "torch", "fused")
 def listed(layers: Layers) -> tuple[list[nn.Module], bool]:
     """The layers, checked, and whether they came as a list."""
     many = isinstance(layers, list | tuple | nn.ModuleList)
-    modules = list(cast(Any, layers)) if many else [layers]
+    modules: list[Any] = list(cast(Any, layers)) if many else [layers]
     if not modules:
         raise ValueError("layers is empty: give at least one layer.")
     for module in modules:

@@ -22,7 +22,8 @@ class Prepared:
         from .._kernels.backward import Backward
         from .._kernels.forward import Forward
 
-        plan, held = fused.plan_of(shape), []
+        plan = fused.plan_of(shape)
+        held: list[Tensor] = []
         self.weights = weights
         self._addresses = [
             fused.address_of("a weight", w, size, held) for w, size in zip(weights, plan.weights, strict=True)

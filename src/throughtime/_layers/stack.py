@@ -176,7 +176,7 @@ class _Steps(torch.autograd.Function):
         need_dx, need_dweights = ctx.needs_input_grad[1], any(ctx.needs_input_grad[-len(weights) :])
         found = pull(ctx.engine, ctx.shape, weights, tape, cotangents[0], cotangents[1:], None, need_dx, need_dweights)
         dinitial = found.dinitial if ctx.has_initial else ()
-        return None, found.dx, *found.dstate, *dinitial, *(found.dweights or [None] * len(weights))
+        return None, found.dx, *found.dstate, *dinitial, *(found.dweights or (None,) * len(weights))
 
 
 def _is_batched(tensor: Tensor | None) -> bool:

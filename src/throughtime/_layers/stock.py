@@ -36,7 +36,7 @@ class Stock(Layer):
         """The stack's state from those of the modules, or the same for cotangents. None stands for zeros."""
         columns = []
         for module, dim, state in zip(self.modules, self.batch_dims, states, strict=True):
-            parts = (state,) if isinstance(state, Tensor) else state or (None, None)
+            parts: Any = (state,) if isinstance(state, Tensor) else state or (None, None)
             if parts[0] is None or parts[-1] is None:
                 zeros = self.stack.weights[0].new_zeros
                 pairs = zip(parts, state_shapes(module, batch), strict=False)

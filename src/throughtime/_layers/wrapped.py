@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._nest import Nest, describe, gather, leaves, tree_map
+from .catalog import refuse_shards
 from .layer import Layer, States, batch_of, frames_of, refuse_mixing, steps_of
 from .masks import Masks
 from .rows import Rows, widened
@@ -67,6 +68,8 @@ class Cells(Layer):
         check_rows(state, self.batch_dims, batch, name)
 
     def check_pieces(self, masks: Masks, in_time: bool) -> None:
+        if not masks.blank:
+            refuse_shards(self.modules)
         super().check_pieces(masks, False)
         if masks.starts is not None and not torch.equal(masks.starts.any(1), masks.starts.all(1)):
             unknown = [c for c, start in zip(self.cells, self.initial, strict=True) if start is None and c.init is None]
@@ -105,4 +108,6 @@ class Stretches(Layer):
         check_rows(state, self.batch_dims, batch, name)
 
     def check_pieces(self, masks: Masks, in_time: bool) -> None:
+        if not masks.blank:
+            refuse_shards(self.modules)
         super().check_pieces(masks, in_time or masks.starts is not None)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._layers.attach import Cotangents, Gradients, attach, transformed
 from .._layers.catalog import is_hooked, weights_of
@@ -79,7 +79,7 @@ class Shortcut(NamedTuple):
         return Stream(carry, given.batch, None, 0, None, given.signature, self.segment, self.age, self.past)
 
     def step(
-        self, modules: Sequence[nn.Module], x: Any, axes: tuple[int, ...], cuts: bool
+        self, modules: Sequence[Any], x: Any, axes: tuple[int, ...], cuts: bool
     ) -> "tuple[Tensor, Shortcut] | None":
         """The output and the next shortcut, or None if a general call must serve. `axes` are x's leading sizes."""
         layer, prepared, batch, reach, _, tables = given = self.given

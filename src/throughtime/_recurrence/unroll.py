@@ -10,6 +10,7 @@ from .._layers.bounded import Budget
 from .._layers.build import Layers, build, check_backend, layout_of, listed
 from .._layers.chain import Revealing
 from .._layers.eager import eager
+from .._layers.layer import moved
 from .._memory.budget import parse_memory
 from .._nest import Nest, detached, tree_map
 from .arguments import flipped, masks_of, states_of, time_first
@@ -100,6 +101,8 @@ def unroll(
 
 
 def _repacked(y: Tensor, lengths: Tensor, like: PackedSequence) -> PackedSequence:
-    if like.sorted_indices is not None:
-        y, lengths = y.index_select(1, like.sorted_indices.to(y.device)), lengths[like.sorted_indices.cpu()]
-    return like.to(y.device)._replace(data=pack_padded_sequence(y, lengths).data)
+    order = moved(like.sorted_indices, y.device)
+    if order is not None:
+        y, lengths = y.index_select(1, order), lengths[order.cpu()]
+    data = pack_padded_sequence(y, lengths).data
+    return PackedSequence(data, like.batch_sizes, order, moved(like.unsorted_indices, y.device))

@@ -1,0 +1,78 @@
+"""Runs the benchmarks one after another, and writes their tables and the chart into docs/benchmarks.md.
+
+Run: python benchmarks/run.py [kernels] [online] [windows] [memory] [doctor_overhead]
+"""
+
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs/benchmarks.md"
+NAMES = ("kernels", "online", "windows", "memory", "doctor_overhead")
+
+# The rows that the chart shows: (table, words of the row, label).
+CHARTED = [
+    ("kernels", "LSTM 4×25", "LSTM 4×25, against nn.LSTM"),
+    ("kernels", "LSTM 2×64", "LSTM 2×64, against nn.LSTM"),
+    ("kernels", "GRU 4×25", "GRU 4×25, against nn.GRU"),
+    ("windows", "Overlap(50)", "Overlap(50), against re-running"),
+    ("windows", "Sliding(32)", "Sliding(32), against batched windows"),
+    ("windows", "hand-written", "Sliding(32) on your own cell, against re-running"),
+    ("online", "OnlineLearner", "OnlineLearner, against re-running"),
+]
+
+
+def machine():
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "numba", "jax", "equinox"))
+    return (
+        f"Measured on {named[1] if named else platform.machine()} ({torch.backends.cpu.get_cpu_capability()}, "
+        f"{os.cpu_count()} cores, {torch.get_num_threads()} threads), {platform.system()}, "
+        f"Python {platform.python_version()}, {versions}."
+    )
+
+
+def section(name):
+    return re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def chart(page):
+    ratios = []
+    for name, words, _ in CHARTED:
+        row = next(line for line in section(name).search(page)[0].splitlines() if words in line)
+        ratios.append(float(re.match(r"[\d.]+", row.split("|")[4].strip())[0]))
+    figure = Figure(figsize=(7.5, 2.8), layout="constrained")
+    ax = figure.subplots()
+    bars = ax.barh([label for _, _, label in CHARTED], [ratio - 1 for ratio in ratios], left=1, color="#2a6f97")
+    ax.bar_label(bars, [f"{ratio:.1f}×" if ratio < 10 else f"{ratio:.0f}×" for ratio in ratios], padding=3)
+    ax.set(xscale="log", xlim=(1, 2 * max(ratios)), xlabel="times as fast as plain PyTorch, on a CPU")
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.invert_yaxis()
+    ax.spines[["top", "right"]].set_visible(False)
+    figure.savefig(PAGE.with_name("speed.png"), dpi=110)
+
+
+def main(names):
+    for name in names:
+        table = subprocess.run(
+            [sys.executable, HERE / f"{name}.py"], stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
+        print(table, flush=True)
+        text = f"\n{table}\n{machine()}\n\n"
+        PAGE.write_text(section(name).sub(lambda _, text=text: text, PAGE.read_text("utf-8")), "utf-8")
+    chart(PAGE.read_text("utf-8"))
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(NAMES):
+        sys.exit(f"No benchmark is called {sorted(unknown)}. Choose from {NAMES}.")
+    main(sys.argv[1:] or NAMES)
