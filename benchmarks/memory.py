@@ -116,7 +116,7 @@ def measure(case, how, steps, repeats):
 
 def child(case, how, steps, repeats=1):
     command = [sys.executable, __file__, "--child", case, how, str(steps), str(repeats)]
-    return json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1])
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1])
 
 
 def row(work, ours, peer, name, target):

@@ -95,6 +95,8 @@ class StreamLoader(IterableDataset[StreamItem]):
         """The epoch last given to `set_epoch` or restored by `load_state_dict`."""
         return self._position.epoch
 
+    batch_sampler = None  # Lightning reads this wherever it finds a sampler
+
     @property
     def sampler(self) -> "StreamLoader":
         """The loader itself, for loops that call `loader.sampler.set_epoch(epoch)`, as Lightning's does."""

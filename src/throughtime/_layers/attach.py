@@ -63,6 +63,12 @@ def refuse_transforms(what: str) -> None:
         )
 
 
+def is_batched(tensor: Tensor | None) -> bool:
+    """Whether a cotangent stands for many, as under ``vmap`` or ``is_grads_batched=True``."""
+    functorch = torch._C._functorch
+    return tensor is not None and (functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor))
+
+
 def keeps_graph() -> bool:
     """Whether the running backward pass has ``retain_graph=True``."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
@@ -95,6 +101,11 @@ class _Attach(torch.autograd.Function):
             raise RuntimeError(
                 f"Trying to backward through the graph a second time: the steps of {ctx.what} were freed by an earlier "
                 "backward pass. Sum the losses and call backward once, and detach any output that you feed back."
+            )
+        if any(map(is_batched, cotangents)):
+            raise RuntimeError(
+                f"The backward pass of {ctx.what} does not work under torch.func or with is_grads_batched=True "
+                "(vectorize=True). Pull one cotangent at a time."
             )
         if not keeps_graph():
             ctx.pull = ctx.inputs = None

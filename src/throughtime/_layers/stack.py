@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import fused, native, plain
-from .attach import transformed
+from .attach import is_batched, transformed
 from .eager import eager
 from .engine import Engine, Pulled, Shape, State
 from .masks import Masks
@@ -170,18 +170,13 @@ class _Steps(torch.autograd.Function):
     @eager
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         tape, noise, *tensors = ctx.saved_tensors
-        if torch.is_grad_enabled() or any(map(_is_batched, cotangents)):
+        if torch.is_grad_enabled() or any(map(is_batched, cotangents)):
             return None, *_by_autograd(ctx, tensors, noise, cotangents)
         weights = _named(tensors, ctx.shape, ctx.has_initial)[3]
         need_dx, need_dweights = ctx.needs_input_grad[1], any(ctx.needs_input_grad[-len(weights) :])
         found = pull(ctx.engine, ctx.shape, weights, tape, cotangents[0], cotangents[1:], None, need_dx, need_dweights)
         dinitial = found.dinitial if ctx.has_initial else ()
         return None, found.dx, *found.dstate, *dinitial, *(found.dweights or (None,) * len(weights))
-
-
-def _is_batched(tensor: Tensor | None) -> bool:
-    functorch = torch._C._functorch
-    return tensor is not None and (functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor))
 
 
 def _by_autograd(

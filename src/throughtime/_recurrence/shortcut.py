@@ -134,4 +134,4 @@ def _same(ours: list[Tensor] | None, theirs: list[Tensor]) -> bool:
 
 
 def _readable(dy: Tensor) -> bool:
-    return dy.is_contiguous() and not dy.is_neg() and torch._C._has_storage(dy) and dy.data_ptr() > 0
+    return dy.is_contiguous() and not dy.is_neg() and dy.data_ptr() > 0
