@@ -142,10 +142,10 @@ def fading():
 def sweep():
     """The worst batch size for each width. Large layers run on torch's own call, so their ratio is 1 but for noise."""
     for kind in ("LSTM", "GRU"):
-        for units in (8, 33, 100, 257, 512, 1024):
+        for units in (8, 33, 100, 211, 512, 1024):
             found = []
             for batch in (1, 7, 64, 256):
-                work = Work(kind, 1, units, batch, max(4, min(64, 30_000_000 // (batch * units**2))), 8)
+                work = Work(kind, 1, units, batch, max(2, min(64, 10_000_000 // (max(4, batch) * units**2))), 8)
                 found.append((work.name, *in_turn(work.ours, work.torch, seconds=0.1)))
             name, ours, peer = min(found, key=lambda each: each[2] / each[1])
             yield speedup(f"{name} (the worst of batch 1, 7, 64, 256)", ours, peer, f"`nn.{kind}`", "0.9×")

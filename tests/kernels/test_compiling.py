@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from llvmlite import binding, ir
 
+from throughtime._kernels import machine
 from throughtime._kernels.compiler import compiled
 
 
@@ -75,6 +77,23 @@ assert fused.faster(engine.Shape("LSTM", 1, 1, 8, True), 1, 100, True) and "numb
 sys.modules["numba"] = None
 assert "numba" in fused.available()
 """)
+
+
+def test_the_floating_point_mode_assembles_for_arm(monkeypatch):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    try:
+        target = binding.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+    except RuntimeError:
+        pytest.skip("this llvmlite has no ARM backend")
+    monkeypatch.setattr(machine, "X86", False)
+    monkeypatch.setattr(machine, "ARM", True)
+    module = ir.Module()
+    builder = ir.IRBuilder(ir.Function(module, ir.FunctionType(ir.VoidType(), []), "mode").append_basic_block())
+    machine._set_mode(builder, machine._get_mode(builder))
+    builder.ret_void()
+    assembly = target.emit_assembly(binding.parse_assembly(str(module))).lower().split()
+    assert [word for word in assembly if word.strip(",") in ("mrs", "msr", "fpcr")] == ["mrs", "fpcr", "msr", "fpcr,"]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")

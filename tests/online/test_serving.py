@@ -195,6 +195,19 @@ def test_edits_between_calls_are_seen_even_with_labels_waiting(edit):
     assert learner.compiled == (edit not in (transpose_data, hook_weight))
 
 
+def test_a_weight_that_is_replaced_goes_on_learning(learner_of, loop):
+    rnn, head = model()
+    by_hand, learner = ByHand(rnn, head, 4, optim.Adam), learner_of(rnn, head)
+    for _ in range(2):
+        x, y = data(5)
+        assert_near(learner.learn(x, y), by_hand.learn(x, y))
+        rnn.load_state_dict({name: each.clone() for name, each in rnn.state_dict().items()}, assign=True)
+        for weight in by_hand.rnn.parameters():
+            del by_hand.optimizer.state[weight]  # a new weight has new moments
+    assert_near(weights(rnn, head), weights(by_hand.rnn, by_hand.head))
+    assert learner.compiled == (loop == "compiled")
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_scheduler_steers_the_compiled_loop():
     rnn, head = model()

@@ -148,6 +148,24 @@ def test_how_the_stream_is_cut_does_not_matter():
     assert results[0].equal(results[1]) and results[0].equal(results[2])
 
 
+def test_float64_and_autocast_run_the_ordinary_loop():
+    rnn, head = (module.double() for module in model())
+    by_hand, (x, y) = ByHand(rnn, head, 4, ADAM), data(6)
+    assert_near(tt.OnlineLearner(rnn, head, window=4, lr=0.02).learn(x.double(), y), by_hand.learn(x, y), 1e-12)
+    learner = tt.OnlineLearner(*model(), window=4, lr=0.02)
+    with torch.autocast("cpu", torch.bfloat16):
+        predictions = learner.learn(x, y)
+    assert predictions.dtype is torch.bfloat16 and not learner.compiled
+    assert_near(predictions, ByHand(*model(), 4, ADAM).learn(x, y), 0.01)
+
+
+def test_tokens_through_an_embedding():
+    tokens = (torch.arange(61) % 3)[:, None]
+    layers = [tt.Framewise(nn.Embedding(3, 4)), nn.GRU(4, 6)]
+    learner = tt.OnlineLearner(layers, nn.Linear(6, 3), window=2, lr=0.05, loss="cross_entropy")
+    assert learner.learn(tokens[:-1], tokens[1:])[-10:].argmax(2).equal(tokens[-10:])
+
+
 class Leaky(nn.Module):
     def __init__(self):
         super().__init__()

@@ -64,7 +64,7 @@ def faster(shape: Shape, batch: int, steps: int, training: bool) -> bool:
         return weights <= (3_000_000 if batch <= 4 else 1_200_000 if batch <= 16 else 600_000)
     if batch < 4 and inputs > 512:  # torch multiplies the inputs of all steps at once
         return False
-    return weights <= (600_000 if hidden <= 160 else 300_000)
+    return weights <= (600_000 if hidden <= 160 else 200_000 if training and steps >= 8 else 300_000)
 
 
 class Plan(NamedTuple):

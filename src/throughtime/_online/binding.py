@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 
 from .._layers import fused
-from .._layers.catalog import Module, is_hooked
+from .._layers.catalog import is_hooked, is_stock
 from .._layers.stock import Stock
 from .recipe import Recipe
-from .rules import Rule, rule_of, state_of
+from .rules import KINDS, Rule, rule_of, state_of
 
 _warned = False
 
@@ -41,10 +41,12 @@ def fingerprint(recipe: Recipe) -> list[Any] | None:
     head, optimizer = recipe.head, recipe.optimizer
     if recipe.backend == "torch" or not isinstance(recipe.loss, str) or type(head) is not nn.Linear:
         return None
+    if type(optimizer) not in KINDS:
+        return None
     found: list[Any] = [torch.is_autocast_enabled("cpu"), _is_watched(optimizer)]
     modules: list[Any] = [*recipe.modules, head]
     for module in modules:
-        if module is not head and not isinstance(module, Module):
+        if not (module is head or is_stock(module)):
             return None
         found += module.training, is_hooked(module), module.__dict__.get("dropout")
         for each in module._parameters.values():
@@ -53,9 +55,9 @@ def fingerprint(recipe: Recipe) -> list[Any] | None:
             elif each is not None:
                 return None
     for group in optimizer.param_groups:
-        found += rule_of(optimizer, group), *map(id, group["params"])
-    for state in optimizer.state.values():
-        found += [each.data_ptr() for each in state.values() if type(each) is Tensor]
+        found += [value for name, value in group.items() if name != "params"]
+        found += *group.get("betas", ()), *map(id, group["params"])
+    found += [each.data_ptr() for state in optimizer.state.values() for each in state.values() if type(each) is Tensor]
     return found
 
 

@@ -118,9 +118,9 @@ class Compiled:
             return _at(gradients) + 4 * (task * size + offsets[id(weight)]) if id(weight) in offsets else 0
 
         slots, sums = array("q"), []
-        for weight, rule, state in binding.trained:
+        for weight, rule, moments in binding.trained:
             slots.extend(
-                [weight.numel(), _at(weight), gradient(weight), *map(_at, state), rule.corrects, *_bits(*rule[3:])]
+                [weight.numel(), _at(weight), gradient(weight), *map(_at, moments), rule.corrects, *_bits(*rule[3:])]
             )
         for task in range(backward_tasks):
             sums += [*fused.table_of(plan, [gradient(weight, task) for weight in weights]), 0, 0]

@@ -87,6 +87,7 @@ class OnlineLearner:
         self.layers, self.head, self.batch_first = layers, head, layout_of(modules, batch_first)
         made = make_optimizer(optimizer, list(nn.ModuleList([*modules, head]).parameters()), float(lr))
         self._recipe = Recipe(modules, head, window, made, loss, None if clip is None else float(clip), backend)
+        self._recipe.follow_weights()
         layer = self._recipe.layer()
         if layer.bidirectional or not layer.stateful:
             raise ValueError("OnlineLearner needs a recurrent layer, and none that is bidirectional: those read ahead.")
@@ -233,6 +234,7 @@ class OnlineLearner:
         unchanged = now == self._fingerprint
         if unchanged and now is not None and self.compiled:
             return loop
+        recipe.follow_weights()
         with torch.inference_mode(False):
             binding = None if now is None or (unchanged and isinstance(loop, Ordinary)) else bind(recipe)
             self._fingerprint = None

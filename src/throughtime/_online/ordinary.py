@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._layers.attach import Cotangents, Gradients, attach
+from .._layers.graph import autocast_uncached
 from .._layers.layer import Layer, States, Trace, moved, single_steps
 from .._layers.masks import Masks
 from .._layers.stock_trace import StockTrace
@@ -61,11 +62,14 @@ class Ordinary:
             return stream
         when, features, real = zip(*self.waiting, strict=True)
         return stream._replace(
-            when=torch.tensor(when, device="cpu"), features=gather(torch.cat, features), real=torch.stack(real)
+            when=torch.tensor(when, device="cpu"),
+            features=gather(lambda parts: torch.cat(list(parts)), features),
+            real=torch.stack(real),
         )
 
     def run(self, x: Nest, starts: Tensor | None, labels: Tensor | None, steps: int) -> Tensor | None:
-        with torch.inference_mode(False), torch.enable_grad():
+        # Autocast would keep its casts of the weights from the first step on.
+        with torch.inference_mode(False), torch.enable_grad(), autocast_uncached():
             x, predictions = detached(x), None
             unchecked = labels = None if labels is None else labels.detach()
             if x is None and labels is not None and self.blank is not None:

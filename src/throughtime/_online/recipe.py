@@ -1,7 +1,7 @@
 """What a learner is made of, and what the two loops that can run it have in common."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -28,6 +28,23 @@ class Recipe:
     loss: Loss
     clip: float | None
     backend: str
+    named: dict[str, Tensor] = field(default_factory=dict)  # the weights as `follow_weights` last saw them
+
+    def model(self) -> nn.Module:
+        return nn.ModuleDict({"layers": nn.ModuleList(self.modules), "head": self.head})
+
+    def follow_weights(self) -> None:
+        """Where a module has been given another `Parameter`, give it to the optimizer too, or it would never learn."""
+        now = dict(self.model().named_parameters())
+        present = {id(weight) for weight in now.values()}
+        gone = {id(old): now[name] for name, old in self.named.items() if name in now and id(old) not in present}
+        for group in self.optimizer.param_groups if gone else ():
+            for index, old in enumerate(group["params"]):
+                if id(old) in gone:
+                    group["params"][index] = gone[id(old)]
+                    self.optimizer.state.pop(old, None)
+        self.named.clear()
+        self.named.update(now)
 
     def layer(self) -> Layer:
         return build(self.modules, [None] * len(self.modules), self.backend, 1)

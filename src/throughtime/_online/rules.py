@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+KINDS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
 _UNSUPPORTED = ("amsgrad", "maximize", "nesterov", "dampening", "centered", "differentiable", "capturable")
 
 
@@ -25,10 +26,8 @@ class Rule(NamedTuple):
 
 
 def rule_of(optimizer: Optimizer, group: dict[str, Any]) -> Rule | None:
-    """None if the kernels have no such rule."""
+    """For an optimizer of one of the `KINDS`. None if the kernels lack one of the group's options."""
     kind = type(optimizer)
-    if kind not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD):
-        return None
     if any(group.get(name) for name in _UNSUPPORTED):
         return None
     if any(isinstance(value, Tensor) for value in (*group.values(), *group.get("betas", ()))):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._recurrence.encoding import decode, encode
 from .recipe import Recipe, Stream
@@ -13,13 +13,10 @@ VERSION = 1
 _WHAT = "OnlineLearner state"
 
 
-def _model(recipe: Recipe) -> nn.Module:
-    return nn.ModuleDict({"layers": nn.ModuleList(recipe.modules), "head": recipe.head})
-
-
 def _described(recipe: Recipe) -> dict[str, Any]:
     """What must be the same for a saved state to fit."""
-    weights = _model(recipe).state_dict(keep_vars=True)
+    recipe.follow_weights()
+    weights = recipe.model().state_dict(keep_vars=True)
     names = {id(each): name for name, each in weights.items()}
     groups = [[names.get(id(each)) for each in group["params"]] for group in recipe.optimizer.param_groups]
     return {
@@ -33,7 +30,7 @@ def _described(recipe: Recipe) -> dict[str, Any]:
 def save(recipe: Recipe, stream: Stream) -> dict[str, Tensor]:
     content = {
         "described": _described(recipe),
-        "weights": dict(_model(recipe).state_dict()),
+        "weights": dict(recipe.model().state_dict()),
         "optimizer": recipe.optimizer.state_dict(),
         "stream": stream._asdict(),
     }
@@ -57,7 +54,7 @@ def read(recipe: Recipe, flat: Mapping[str, Tensor]) -> dict[str, Any]:
 
 def load(recipe: Recipe, content: dict[str, Any]) -> Stream:
     """Put the weights and the optimizer's state of what `read` gave in place."""
-    model = _model(recipe)
+    model = recipe.model()
     weights = model.state_dict()  # it carries the modules' own versions
     weights.update(content["weights"])
     with torch.no_grad():
