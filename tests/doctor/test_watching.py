@@ -1,8 +1,10 @@
 """`tt.doctor` as a block: it keeps nothing alive, changes nothing, and leaves nothing behind."""
 
 import gc
+import runpy
 import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,3 +136,10 @@ def test_two_causes_give_two_findings():
             net(x).square().mean().backward()
             optimizer.step()
     assert {finding.code for finding in report.findings} == {"never-zeroed", "dropout-off"}
+
+
+def test_an_example_is_clean(tmp_path):
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "char_lm.py"))["main"]
+    with tt.doctor(steps=6) as report:
+        main(["--quick", "--out", str(tmp_path)])
+    assert (report.findings, report.faults, report.updates) == ([], [], 6)

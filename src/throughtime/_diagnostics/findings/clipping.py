@@ -20,7 +20,8 @@ class ClipMisplaced(Check):
 
     def on_backward_done(self, backward: Backward) -> None:
         if backward.accumulates:
-            self.fresh |= backward.weights
+            hidden = any(node.name() == "CheckpointFunctionBackward" for node, _ in backward.nodes)
+            self.fresh |= -1 if hidden else backward.weights
             self.scaled.clear()
 
     def on_update(self, update: Update) -> None:

@@ -19,6 +19,7 @@ class _Use:
     state: str
     flags: str
     example: list[int]
+    writes: bool  # a read may be a beam search that keeps its two best rows
     calls: int = 0
     raised: bool = False
 
@@ -56,7 +57,7 @@ class FlagsAsIndices(Check):
         use = self.uses.get(op.site)
         if use is None:
             what = names.quoted(self.run.name(state), "the state"), names.quoted(self.run.name(given), "the index")
-            use = self.uses[op.site] = _Use(*what, [])
+            use = self.uses[op.site] = _Use(*what, [], op.name != "__getitem__")
         use.calls += 1
         if not use.raised:
             use.example, use.raised = flags.flatten()[:8].tolist(), bool(flags.any())
@@ -70,5 +71,9 @@ class FlagsAsIndices(Check):
                 )
                 fix = "Make the flags a mask with .bool(), or pass them as starts= to tt.Stateful."
                 self.report(
-                    "flags-as-indices", "warning" if use.raised and use.calls > 1 else "note", site.line, message, fix
+                    "flags-as-indices",
+                    "warning" if use.writes and use.raised and use.calls > 1 else "note",
+                    site.line,
+                    message,
+                    fix,
                 )

@@ -23,6 +23,7 @@ class _Norm:
     why: str
     parameters: list[Weight]  # those of the block around it that could be trained
     start: list[float]
+    frozen: bool
     calls: int = 0
     drift: float = 0.0
 
@@ -78,7 +79,9 @@ class FrozenBatchNorm(Check):
         else:
             line, why = op.site.caller, "Neither no_grad nor leaving it out of the optimizer stops that."
         weights = [run.weights.of(parameter) for parameter in parameters]
-        return _Norm(run.full_name(layer), line, why, weights, mean.tolist())
+        return _Norm(
+            run.full_name(layer), line, why, weights, mean.tolist(), not any(p.requires_grad for p in parameters)
+        )
 
     def on_end(self) -> None:
         moved = [
@@ -94,7 +97,9 @@ class FrozenBatchNorm(Check):
                 f"depends on the batch. {norm.why}"
             )
             fix = "Call .eval() on the frozen module, again after every train() of its parent, or wrap it in tt.Frozen."
-            self.report("frozen-batchnorm", "warning", norm.line, message, fix)
+            # If it was not frozen outright and the run was cut short, its first update may have been yet to come.
+            sure = norm.frozen or self.run.ending not in ("stopped", "interrupted")
+            self.report("frozen-batchnorm", "warning" if sure else "note", norm.line, message, fix)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 
@@ -63,6 +64,16 @@ class Weight:
     @property
     def trained(self) -> bool:
         return bool(self.written or (self.gradients and any(trainer.steps for trainer in self.trainers)))
+
+
+def norm(tensors: Iterable[torch.Tensor | None]) -> float | None:
+    """The norm of all the dense tensors together, if there are any."""
+    dense = [t.detach() for t in tensors if t is not None and t.layout == torch.strided and not t.is_meta]
+    return math.hypot(*map(float, torch._foreach_norm(dense))) if dense else None
+
+
+def gradient_norm(weights: Iterable[Weight]) -> float | None:
+    return norm(weight.grad for weight in weights)
 
 
 class Weights:
