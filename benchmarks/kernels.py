@@ -146,7 +146,7 @@ def sweep():
             found = []
             for batch in (1, 7, 64, 256):
                 work = Work(kind, 1, units, batch, max(2, min(64, 10_000_000 // (max(4, batch) * units**2))), 8)
-                found.append((work.name, *in_turn(work.ours, work.torch, seconds=0.1)))
+                found.append((work.name, *in_turn(work.ours, work.torch, seconds=0.15, rounds=11)))
             name, ours, peer = min(found, key=lambda each: each[2] / each[1])
             yield speedup(f"{name} (the worst of batch 1, 7, 64, 256)", ours, peer, f"`nn.{kind}`", "0.9×")
 

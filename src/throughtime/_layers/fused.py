@@ -60,7 +60,7 @@ def faster(shape: Shape, batch: int, steps: int, training: bool) -> bool:
     weights = (4 if kind == "LSTM" else 3) * hidden * (inputs + (2 * layers - 1) * hidden)
     if steps * batch <= 4:  # the weights are read as they lie
         return weights <= (600_000 if training else 1_500_000)
-    if kind == "GRU" and steps >= 8:  # torch has no fused GRU on the CPU
+    if kind == "GRU" and steps >= 4:  # torch has no fused GRU on the CPU
         return weights <= (3_000_000 if batch <= 4 else 1_200_000 if batch <= 16 else 600_000)
     if batch < 4 and inputs > 512:  # torch multiplies the inputs of all steps at once
         return False

@@ -169,7 +169,8 @@ class OnlineLearner:
         """Label the oldest steps that wait, with one update for each.
 
         A late label is compared with what the head, as it is now, makes of that step's stored output. The gradient goes
-        back through that step's window, with the stored activations and the current weights.
+        back through that step's window, with the stored activations and the current weights. Those grow stale: for
+        labels that come hundreds of steps late, serve from a `Stateful` and pass the old inputs to `learn`.
         """
         labels = self._labels(y)
         steps, batch = labels.shape[:2]
