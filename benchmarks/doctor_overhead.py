@@ -1,6 +1,7 @@
 """What watching costs: training a 2×256 LSTM under `tt.doctor`, against the same loop alone."""
 
 import gc
+import sys
 import tracemalloc
 from collections.abc import Callable, Iterator
 
@@ -66,6 +67,7 @@ def memory_row() -> dict[str, str]:
         for updates in (20, 80):
             train(updates)
             gc.collect()
+            sys._clear_type_cache()  # it fills, up to a bound, with the names that torch looks up
             sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     return {

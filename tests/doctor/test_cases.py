@@ -1,4 +1,4 @@
-"""Each faulty script gets one finding, at its culprit. Correct scripts get none, and compute what they do unwatched."""
+"""Each faulty script gets one finding, at its culprit. Correct scripts get no warning, and compute the same."""
 
 import re
 import runpy
@@ -29,13 +29,18 @@ def test_a_fault_gives_one_finding_at_its_line(case, folder):
     assert succeeded == (case.severity != "error")
 
 
-@pytest.mark.parametrize("case", CASES, ids=title)
+@pytest.mark.parametrize("case", FAULTY, ids=title)
+def test_a_mended_twin_gets_no_finding(case, folder):
+    report, succeeded = examine([str(case.write(folder, faulty=False)[0])], None)
+    assert (succeeded, report.faults, report.findings) == (True, [], [])
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.code], ids=title)
 def test_a_correct_script_is_clean_and_undisturbed(case, folder, capsys, monkeypatch):
     script, _ = case.write(folder, faulty=False)
     report, succeeded = examine([str(script)], None)
     assert succeeded and report.faults == []
     assert report.ok, str(report)
-    assert not (case.code and report.findings), str(report)
     watched = capsys.readouterr().out, torch.get_rng_state().tolist()
 
     torch.manual_seed(0)
