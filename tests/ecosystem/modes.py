@@ -1,4 +1,11 @@
-"""Every window, with and without a memory bound, and the comparison with plain autograd that these tests share."""
+"""Every window, with and without a memory bound, and the comparison with plain autograd that these tests share.
+
+Every feature is run in all six modes. Where it has variants, they take turns; THOROUGH=1 runs each in every mode.
+"""
+
+import os
+import runpy
+from pathlib import Path
 
 import oracle
 import pytest
@@ -8,11 +15,26 @@ from torch import nn
 
 import throughtime as tt
 
+THOROUGH = bool(os.environ.get("THOROUGH"))
 WINDOWS = [None, tt.Overlap(3), tt.Sliding(3)]
 MODES = {f"{window}{', bounded' * bounded}": (window, bounded) for window in WINDOWS for bounded in (False, True)}
 SEGMENTS = [slice(0, 7), slice(7, 14)]
 
 every_mode = pytest.mark.parametrize(("window", "bounded"), MODES.values(), ids=MODES)
+
+
+def every_mode_with(argument, *variants):
+    modes = list(MODES)
+    # With two variants, each gets every window, and runs both with and without a bound.
+    pairs = [(modes[i], variants[(i + i // 2 * (len(variants) == 2)) % len(variants)]) for i in range(len(modes))]
+    pairs = [(mode, variant) for mode in modes for variant in variants] if THOROUGH else pairs
+    cases = [pytest.param(variant, *MODES[mode], id=f"{variant}, {mode}") for mode, variant in pairs]
+    return pytest.mark.parametrize((argument, "window", "bounded"), cases)
+
+
+def example(name):
+    """The names that an example defines."""
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
 
 
 def inputs(dtype=torch.float64, batch=2, frame=(zoo.INPUTS,)):
@@ -35,8 +57,7 @@ def tighten(rnn, x, **masks):
     with tt.fresh(rnn), torch.random.fork_rng():
         first = oracle.least_memory(run)
         run(None)
-        rnn.detach()
-        rnn.memory = max(first, oracle.least_memory(run))
+        rnn.memory = max(first, oracle.least_memory(run))  # the second has a state, and that has a graph
     return rnn
 
 

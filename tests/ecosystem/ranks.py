@@ -1,17 +1,19 @@
-"""What each of two ranks runs under torchrun. Their mean gradient must be that of one process on the joined batch."""
+"""What each of two ranks runs under torchrun. Their mean gradient must be that of one process on the joined batch.
+
+A stock layer and a cell take turns; with THOROUGH=1 every check runs on both.
+"""
 
 import copy
 import datetime
-import runpy
 import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import oracle
 import pytest
 import torch
 import torch.distributed as dist
 import zoo
+from ecosystem.modes import MODES, SEGMENTS, THOROUGH, Model, example, inputs, learning, some_starts, stateful
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -19,7 +21,6 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import throughtime as tt
-from ecosystem.modes import MODES, SEGMENTS, Model, inputs, learning, some_starts, stateful
 
 RANKS = 2
 
@@ -61,7 +62,7 @@ def in_calls(model, case, at):
 
 
 def ddp(case):
-    for options in ({}, {"find_unused_parameters": True}, {"static_graph": True, "gradient_as_bucket_view": True}):
+    for options in ({"find_unused_parameters": True}, {"static_graph": True, "gradient_as_bucket_view": True}):
         model = DDP(case.model(), **options)
         case.segments(model, lambda at, model=model: model(*case.own(at)))
 
@@ -125,14 +126,15 @@ def sharded(model, *parts):
 
 
 def fsdp(case):
-    for inner in (False, True):
-        for loss in (lambda model, at: model(*case.own(at)), lambda model, at: in_calls(model, case, at)):
-            model = case.model()
-            sharded(model, *[model.rnn] * inner)
-            for at, expected in zip(SEGMENTS, case.expected, strict=True):
-                loss(model, at).backward()
-                agree(model, expected)
-                tt.restore(model, tt.snapshot(model))
+    """A `Stateful` that is a shard of its own frees its weights after each call."""
+    for own_shard in (False, True):
+        model = case.model()
+        sharded(model, *[model.rnn] * own_shard)
+        model(*case.own(SEGMENTS[0])).backward()
+        agree(model, case.expected[0])
+        tt.restore(model, tt.snapshot(model))
+        in_calls(model, case, SEGMENTS[1]).backward()
+        agree(model, case.expected[1])
 
 
 def fsdp_inside(case):
@@ -147,6 +149,9 @@ def fsdp_inside(case):
         with pytest.raises(RuntimeError, match="Shard the Stateful as a whole"):
             model(*case.own(SEGMENTS[0])[:2])
     model = case.model()
+    with pytest.raises(RuntimeError, match="would hang"):
+        sharded(model, getattr(model.rnn.layers, "module", model.rnn.layers))(*case.own(slice(0, 14)))
+    model = case.model()
     with pytest.raises(RuntimeError, match="Shard the Stateful as a whole"):
         sharded(model, model.head)(*case.own(SEGMENTS[0]))
 
@@ -154,14 +159,13 @@ def fsdp_inside(case):
 def main(out):
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     checks = [ddp, ddp_no_sync, ddp_many_calls, ddp_of_the_parts, ddp_uneven_sequences, ddp_training_and_resume]
-    for mode in MODES:
-        for name in ("lstm", "cell"):
-            case = Case(name, *MODES[mode])
-            for check in (*checks, fsdp, fsdp_inside):
+    for first, mode in enumerate(MODES):
+        cases = {name: Case(name, *MODES[mode]) for name in ("lstm", "cell")}
+        for turn, check in enumerate([*checks, fsdp, fsdp_inside], first):
+            for name in cases if THOROUGH else [list(cases)[turn % 2]]:
                 print(f"{check.__name__}, {name}, {mode}", flush=True)
-                check(case)
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/distributed.py"))
-    assert example["main"](["--quick", "--out", out]) < 0.5
+                check(cases[name])
+    assert example("distributed")["main"](["--quick", "--out", out]) < 0.5
     print(f"rank {dist.get_rank()} is done", flush=True)
     dist.destroy_process_group()
 

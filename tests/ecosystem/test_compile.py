@@ -6,10 +6,21 @@ import oracle
 import pytest
 import torch
 import zoo
+from ecosystem.modes import (
+    MODES,
+    SEGMENTS,
+    WINDOWS,
+    Model,
+    check,
+    every_mode_with,
+    inputs,
+    learning,
+    some_starts,
+    stateful,
+)
 from torch import nn
 
 import throughtime as tt
-from ecosystem.modes import MODES, SEGMENTS, WINDOWS, Model, check, inputs, learning, some_starts, stateful
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 
@@ -41,15 +52,14 @@ def zeros(x_t):
     return x_t.new_zeros(len(x_t), 4)
 
 
-@pytest.mark.parametrize("name", ["lstm", "cell"])
-def test_around_a_model(name):
+@every_mode_with("name", "lstm", "cell")
+def test_around_a_model(name, window, bounded):
     x, target = inputs(torch.float32), inputs(torch.float32, frame=(2,))
-    for window, bounded in MODES.values():
-        model = Model(stateful(zoo.make(name, torch.float32), window, bounded, x))
-        fast = compiled(model)
-        for at in SEGMENTS:
-            oracle.close(oracle.gradients(fast(x[at], target[at]), learning(model)), model.expected(x, target, at))
-        tt.restore(model, tt.snapshot(fast))
+    model = Model(stateful(zoo.make(name, torch.float32), window, bounded, x))
+    fast = compiled(model)
+    for at in SEGMENTS:
+        oracle.close(oracle.gradients(fast(x[at], target[at]), learning(model)), model.expected(x, target, at))
+    tt.restore(model, tt.snapshot(fast))
 
 
 def test_a_cell_inside_cell():

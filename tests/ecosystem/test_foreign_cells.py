@@ -6,12 +6,12 @@ from operator import itemgetter
 import pytest
 import snntorch
 import torch
+from ecosystem.modes import check, every_mode, every_mode_with, inputs, some_starts, stateful
 from ncps.torch import LTC, CfC, CfCCell
 from ncps.wirings import AutoNCP
 from torch import nn
 
 import throughtime as tt
-from ecosystem.modes import check, every_mode, inputs, some_starts, stateful
 
 
 class ConvLSTM(nn.Module):
@@ -68,9 +68,22 @@ CELLS = {
 }
 
 
+@every_mode_with("name", "snnTorch Leaky", "snnTorch Synaptic")
+def test_snntorch(name, window, bounded):
+    compare(name, window, bounded)
+
+
+@every_mode_with("name", *(name for name in CELLS if name.startswith("ncps")))
+def test_ncps(name, window, bounded):
+    compare(name, window, bounded)
+
+
 @every_mode
-@pytest.mark.parametrize("name", CELLS)
-def test_gradient(name, window, bounded):
+def test_conv_lstm(window, bounded):
+    compare("ConvLSTM", window, bounded)
+
+
+def compare(name, window, bounded):
     layers = nn.ModuleList(CELLS[name]())
     plain = copy.deepcopy(layers)  # a neuron keeps its last potential, so the reference must not share it
     x, starts = inputs(torch.float32, frame=(2, 4, 4) if name == "ConvLSTM" else (3,)), some_starts()

@@ -5,11 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
+from ecosystem.modes import SEGMENTS, check, every_mode, every_mode_with, inputs, some_starts, stateful
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune, rnn
 
 import throughtime as tt
-from ecosystem.modes import SEGMENTS, check, every_mode, inputs, some_starts, stateful
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated", "ignore:An input of this")
 
@@ -24,10 +24,9 @@ DERIVED = {
 }
 
 
-@every_mode
-@pytest.mark.parametrize("derive", DERIVED)
-@pytest.mark.parametrize("kind", STOCK)
-def test_derived_weights(kind, derive, window, bounded):
+@every_mode_with("variant", *((kind, derive) for derive in DERIVED for kind in STOCK))
+def test_derived_weights(variant, window, bounded):
+    kind, derive = variant
     make, name = STOCK[kind]
     x, starts = inputs(), some_starts()
     layers = stateful(DERIVED[derive](make(), name), window, bounded, x, starts)
@@ -64,11 +63,10 @@ def by_hook(lstm, drop):
     return lstm
 
 
-@every_mode
-@pytest.mark.parametrize("install", [by_parametrization, by_hook])
-def test_weight_dropout_draws_the_one_mask_that_a_plain_call_draws(install, window, bounded):
+@every_mode_with("hooked", False, True)
+def test_weight_dropout_draws_the_one_mask_that_a_plain_call_draws(hooked, window, bounded):
     drop, x, starts = Drop(), inputs(), some_starts()
-    lstm = install(STOCK["LSTM"][0](), drop)
+    lstm = (by_hook if hooked else by_parametrization)(STOCK["LSTM"][0](), drop)
     layers, at, weights = stateful(lstm, window, bounded, x, starts), SEGMENTS[0], list(lstm.parameters())
     dy = torch.randn(at.stop, 2, 4, dtype=x.dtype)
     torch.manual_seed(1)
@@ -103,8 +101,7 @@ def test_a_dropped_weight_that_is_set_before_each_call_is_right_or_warns(window,
         oracle.close(found, oracle.gradients(oracle.loss(lstm, x, dy, at, window)[0], [raw, *lstm.parameters()]))
 
 
-@every_mode
-@pytest.mark.parametrize("nested", [False, True])
+@every_mode_with("nested", False, True)
 def test_a_derived_weight_that_a_layer_closes_over(nested, window, bounded):
     raw, x = torch.randn(zoo.INPUTS, 4, dtype=torch.float64, requires_grad=True), inputs()
 

@@ -1,7 +1,7 @@
 """Stock modules with hooks or derived weights, which must run through their own ``forward``."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from operator import itemgetter
 
 import torch
@@ -30,16 +30,16 @@ def call_module(module: nn.RNNBase, x: Nest, state: Nest) -> tuple[Nest, Nest]:
     if lower is not None:
         x = x.to(lower)
     state = tree_map(lambda part: part.to(lower or data.dtype).contiguous(), state)
-    with _cudnn(module.training or not torch.is_grad_enabled()):
+    with _without_cudnn() if data.is_cuda and not module.training and torch.is_grad_enabled() else nullcontext():
         y, state = module(x.transpose(0, 1) if flip else x, tuple(state) if isinstance(state, list) else state)
     return y.transpose(0, 1) if flip else y, state
 
 
 @contextmanager
-def _cudnn(allowed: bool) -> Iterator[None]:
+def _without_cudnn() -> Iterator[None]:
     """cuDNN refuses the backward pass of a module in eval mode."""
     before = torch._C._get_cudnn_enabled()
-    torch._C._set_cudnn_enabled(before and allowed)
+    torch._C._set_cudnn_enabled(False)
     try:
         yield
     finally:

@@ -1,0 +1,55 @@
+"""Autocast and GradScaler, against plain autograd in float32."""
+
+import oracle
+import torch
+import zoo
+from ecosystem.modes import SEGMENTS, Model, every_mode, every_mode_with, inputs, learning, some_starts, stateful
+
+
+def distance(found, expected):
+    found, expected = (torch.cat([part.flatten() for part in parts]) for parts in (found, expected))
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def prepared(name, window, bounded, dtype):
+    layers = zoo.make(name, torch.float32)
+    x, target, starts = inputs(torch.float32), inputs(torch.float32, frame=(2,)), some_starts()
+    with torch.autocast("cpu", dtype):
+        return Model(stateful(layers, window, bounded, x, starts)), x, target, starts
+
+
+@every_mode_with("name", "lstm", "mixed", "weight norm")
+def test_autocast(name, window, bounded):
+    model, x, target, starts = prepared(name, window, bounded, torch.bfloat16)
+    for at in SEGMENTS:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(x[at], target[at], starts[at])
+        assert distance(oracle.gradients(loss, learning(model)), model.expected(x, target, at, starts)) < 0.03
+
+
+@every_mode_with("name", "cells", "cell")
+def test_a_step_that_the_scaler_skips_leaves_weights_and_stream_sound(name, window, bounded):
+    model, x, target, starts = prepared(name, window, bounded, torch.float16)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-120)
+    optimizer, before = torch.optim.SGD(model.parameters(), 1.0), [w.detach().clone() for w in learning(model)]
+    expected = model.expected(x, target, SEGMENTS[1], starts)
+    for at in SEGMENTS:
+        assert all(map(torch.equal, learning(model), before))
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = model(x[at], target[at], starts[at])
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 2.0**7
+    assert distance([old - new for old, new in zip(before, learning(model), strict=True)], expected) < 0.005
+
+
+@every_mode
+def test_one_autocast_block_around_many_updates(window, bounded):
+    """Autocast keeps its casts of the weights until the outermost block ends."""
+    model, x, target, starts = prepared("cell", window, bounded, torch.bfloat16)
+    expected = [model.expected(x, target, at, starts) for at in SEGMENTS]
+    with torch.autocast("cpu", torch.bfloat16):
+        for at, gradients in zip(SEGMENTS, expected, strict=True):
+            assert distance(oracle.gradients(model(x[at], target[at], starts[at]), learning(model)), gradients) < 0.03
