@@ -3,8 +3,8 @@
     python examples/lightning_tbptt.py
     python examples/lightning_tbptt.py --resume out/lightning_tbptt/last.ckpt --epochs 5
 
-The task is to repeat the input of four steps ago. It takes about TIME s on two CPU cores, and the validation error
-falls from 1 to about NUMBER.
+The task is to repeat the input of four steps ago. It takes about 14 s on two CPU cores, and the validation error
+falls from 1 to about 0.02.
 
 Lightning 2 dropped `truncated_bptt_steps`. Here the loader's `steps` takes its place, and `Stateful` carries `hiddens`.
 """

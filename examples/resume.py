@@ -2,8 +2,8 @@
 
     python examples/resume.py        # kill it whenever you like, and run it again
 
-The task is to repeat the input of four steps ago. It takes about TIME s on two CPU cores, and the mean squared error
-falls from 1 to about NUMBER. The last line is a checksum of the weights, the same however often the run was killed.
+The task is to repeat the input of four steps ago. It takes about 10 s on two CPU cores, and the mean squared error
+falls from 1 to about 0.01. The last line is a checksum of the weights, the same however often the run was killed.
 """
 
 import argparse

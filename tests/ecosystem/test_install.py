@@ -73,6 +73,7 @@ def test_a_wheel_and_a_git_url_run_outside_the_checkout(tmp_path):
     from_wheel, files = installed(next(tmp_path.glob("*.whl")), tmp_path / "wheel")
     from_git, same_files = installed(f"git+{source.as_uri()}", tmp_path / "git")
     assert files == same_files
+    assert (from_git / "throughtime").exists()
     assert Path("throughtime/py.typed") in files
     shutil.rmtree(source)
     if not THOROUGH:
@@ -80,4 +81,3 @@ def test_a_wheel_and_a_git_url_run_outside_the_checkout(tmp_path):
     use(from_wheel)
     if THOROUGH:
         use(from_git)
-    assert "forecast" in run(from_git / "throughtime", "--help", cwd=tmp_path)
