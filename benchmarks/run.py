@@ -1,6 +1,6 @@
 """Runs the benchmarks one after another, and writes their tables and the chart into docs/benchmarks.md.
 
-Run: python benchmarks/run.py [kernels] [online] [windows] [memory] [doctor_overhead]
+Run: python benchmarks/run.py [fused] [online] [windows] [memory] [doctor_overhead]
 """
 
 import importlib.metadata
@@ -16,13 +16,13 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/benchmarks.md"
-NAMES = ("kernels", "online", "windows", "memory", "doctor_overhead")
+NAMES = ("fused", "online", "windows", "memory", "doctor_overhead")
 
 # The rows that the chart shows: (table, words of the row, label).
 CHARTED = [
-    ("kernels", "LSTM 4×25", "LSTM 4×25, against nn.LSTM"),
-    ("kernels", "LSTM 2×64", "LSTM 2×64, against nn.LSTM"),
-    ("kernels", "GRU 4×25", "GRU 4×25, against nn.GRU"),
+    ("fused", "LSTM 4×25", "LSTM 4×25, against nn.LSTM"),
+    ("fused", "LSTM 2×64", "LSTM 2×64, against nn.LSTM"),
+    ("fused", "GRU 4×25", "GRU 4×25, against nn.GRU"),
     ("windows", "Overlap(50)", "Overlap(50), against re-running"),
     ("windows", "Sliding(32)", "Sliding(32), against batched windows"),
     ("windows", "hand-written", "Sliding(32) on your own cell, against re-running"),

@@ -8,6 +8,7 @@ import throughtime as tt
 
 
 def tensors(nest):
+    nest = tree_map_only(dict, lambda held: [held[key] for key in sorted(held)], nest, lambda part: type(part) is dict)
     return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 

@@ -46,6 +46,18 @@ class TwoSpeeds(nn.Module):
         return Pair(x_t.new_ones(4, len(x_t)), x_t[:, 0].expand(4, -1))
 
 
+class Shuffled(nn.Module):
+    """Its state is a dict whose keys change places at every step."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell = remembering(nn.LSTMCell(INPUTS, 4))
+
+    def forward(self, x_t, state):
+        h, c = self.cell(x_t, state and (state["h"], state["c"]))
+        return h, {"h": h, "c": c} if state and next(iter(state)) == "c" else {"c": c, "h": h}
+
+
 class Scan(nn.Module):
     def __init__(self, inputs=INPUTS):
         super().__init__()
@@ -70,6 +82,11 @@ def hooked(module):
     return module
 
 
+def tied(lstm):
+    lstm.weight_hh_l1 = lstm.weight_ih_l0 = lstm.weight_hh_l0
+    return lstm
+
+
 def frames(inputs, outputs, **bound):
     return tt.Framewise(nn.Sequential(nn.Linear(inputs, outputs), nn.Tanh()), **bound)
 
@@ -80,6 +97,8 @@ STOCK = {
     "no bias": lambda: nn.LSTM(INPUTS, 4, bias=False),
     "cells": lambda: [remembering(nn.LSTMCell(size, 4)) for size in (INPUTS, 4, 4)],
     "module and cell": lambda: [remembering(nn.GRU(INPUTS, 4, 2)), remembering(nn.GRUCell(4, 4))],
+    "tied": lambda: [remembering(nn.GRUCell(INPUTS, INPUTS))] * 2,
+    "tied inside": lambda: tied(remembering(nn.LSTM(INPUTS, INPUTS, 2))),
     "unlike": lambda: [remembering(nn.LSTM(INPUTS, 5)), remembering(nn.GRUCell(5, 3))],
     "encoded": lambda: [frames(INPUTS, 5), remembering(nn.LSTM(5, 4)), frames(4, 2)],
     "frozen ends": lambda: [
@@ -98,6 +117,7 @@ OTHERS = {
     "cell": lambda: tt.Cell(Gated()),
     "two cells": lambda: [tt.Cell(Gated()), tt.Cell(Gated(4, 2))],
     "state cell": lambda: tt.Cell(TwoSpeeds(), lambda s: (s.fast + s.slow).T, init=TwoSpeeds.start, batch_dim=1),
+    "shuffled": lambda: tt.Cell(Shuffled()),
     "multistep": lambda: tt.Multistep(Scan()),
     "wrapped lstm": lambda: tt.Multistep(remembering(nn.LSTM(INPUTS, 4))),
 }

@@ -4,6 +4,7 @@ Leaves that are not tensors (``None``, numbers) belong to the nest's structure a
 """
 
 import warnings
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,15 +24,16 @@ class Spec(NamedTuple):
 
 
 _BARE = Spec(None, ())
+_MAPPINGS = (dict, OrderedDict, defaultdict)
 
 
 def flatten(nest: Nest) -> tuple[list[Tensor], Spec]:
-    """The tensors of a nest, in order, and what `unflatten` needs to rebuild it."""
+    """The tensors of a nest, in pytree's order, and what `unflatten` needs to rebuild it."""
     if isinstance(nest, Tensor):
         return [nest], _BARE
     flat, tree = pytree.tree_flatten(nest)
-    constants = tuple((i, leaf) for i, leaf in enumerate(flat) if not isinstance(leaf, Tensor))
-    return [leaf for leaf in flat if isinstance(leaf, Tensor)], Spec(tree, constants)
+    rest = tuple((i, leaf) for i, leaf in enumerate(flat) if not isinstance(leaf, Tensor))
+    return [leaf for leaf in flat if isinstance(leaf, Tensor)], Spec(tree, rest)
 
 
 def unflatten(tensors: Iterable[Any], spec: Spec) -> Nest:
@@ -45,30 +47,68 @@ def unflatten(tensors: Iterable[Any], spec: Spec) -> Nest:
 
 
 def leaves(nest: Nest) -> list[Tensor]:
-    """The tensors of a nest, in order."""
+    """The tensors of a nest. A dict's come in the order of its sorted keys, so equal forms give equal orders."""
     # The common containers skip pytree, whose cost is that of a small cell's whole step.
     if isinstance(nest, Tensor):
         return [nest]
-    if type(nest) in (tuple, list):
-        return [leaf for child in nest for leaf in leaves(child)]
-    return [] if nest is None else flatten(nest)[0]
+    if nest is None:
+        return []
+    return [
+        leaf for child in (nest if type(nest) in (tuple, list) else _children(nest) or ()) for leaf in leaves(child)
+    ]
+
+
+def _children(nest: Nest) -> list[Nest] | None:
+    """What a container holds, in the order of `leaves`. None for anything that is no container."""
+    if type(nest) in _MAPPINGS:
+        return [nest[key] for key in sorted(nest, key=repr)]
+    children, tree = _opened(nest)
+    return None if tree.is_leaf() else children
+
+
+def _opened(nest: Nest) -> tuple[list[Nest], pytree.TreeSpec]:
+    return pytree.tree_flatten(nest, lambda part: part is not nest)
 
 
 def tree_map(fn: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
-    """Apply `fn` to each tensor of `nest`, along with whatever stands at the same place in `others`."""
+    """Apply `fn` to each tensor of `nest` in the order of `leaves`, with what stands at the same place in `others`."""
     if isinstance(nest, Tensor):
         return fn(nest, *others)
     if nest is None:
         return None
     kind = type(nest)
-    if kind in (tuple, list):
-        if not others:
-            return kind([tree_map(fn, child) for child in nest])
-        if all(isinstance(other, tuple | list) and len(other) == len(nest) for other in others):
-            return kind([tree_map(fn, *children) for children in zip(nest, *others, strict=True)])
-    elif issubclass(kind, tuple) and hasattr(kind, "_fields") and all(isinstance(other, tuple) for other in others):
-        return kind(*[tree_map(fn, *children) for children in zip(nest, *others, strict=True)])
-    return pytree.tree_map(lambda leaf, *rest: fn(leaf, *rest) if isinstance(leaf, Tensor) else leaf, nest, *others)
+    if kind in (tuple, list) and not others:
+        return kind([tree_map(fn, child) for child in nest])
+    if kind in (tuple, list) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        if not all(isinstance(other, tuple | list) and len(other) == len(nest) for other in others):
+            raise _unlike(nest, others)
+        mapped = [tree_map(fn, *children) for children in zip(nest, *others, strict=True)]
+        return kind(mapped) if kind in (tuple, list) else kind(*mapped)
+    if kind in _MAPPINGS:
+        if not all(isinstance(other, dict) and other.keys() == nest.keys() for other in others):
+            raise _unlike(nest, others)
+        result = nest.copy()
+        for key in sorted(nest, key=repr):
+            result[key] = tree_map(fn, nest[key], *(other[key] for other in others))
+        return result
+    children, tree = _opened(nest)
+    if tree.is_leaf():
+        return nest
+    rest = [tree.flatten_up_to(other) for other in others]
+    return pytree.tree_unflatten([tree_map(fn, *each) for each in zip(children, *rest, strict=True)], tree)
+
+
+def _unlike(nest: Nest, others: Sequence[Nest]) -> ValueError:
+    forms = dict.fromkeys(describe(each) for each in (nest, *others))
+    return ValueError(f"A state or an output must keep its form from step to step, but got {' and '.join(forms)}.")
+
+
+def constants(nest: Nest) -> list[Any]:
+    """The leaves that are no tensors, None included."""
+    if isinstance(nest, Tensor):
+        return []
+    children = nest if type(nest) in (tuple, list) else None if nest is None else _children(nest)
+    return [nest] if children is None else [leaf for child in children for leaf in constants(child)]
 
 
 def refill(nest: Nest, tensors: Iterable[Any]) -> Nest:

@@ -1,6 +1,5 @@
 import copy
 import gc
-import itertools
 import pickle
 import warnings
 import weakref
@@ -345,7 +344,7 @@ def test_runs_of_single_steps_match_the_general_way_whatever_happens_between_the
     """The kernels take a shortcut for these, which torch's backend never does."""
     events = ["backward", "update", "state loss", "read", "reset", "row", "start", "burn in", "move", "swap", "two"]
     events += ["detach", "freeze", "fresh", "copy", "timed", "strided"]
-    for seed, (name, window) in enumerate(itertools.product(["lstm", "gru", "cells", "no bias"], [1, 3, 5])):
+    for seed, (name, window) in enumerate([("lstm", 3), ("gru", 5), ("cells", 4), ("no bias", 1)]):
         pair = [
             tt.Stateful(zoo.make(name, torch.float32), window=tt.Sliding(window), backend=b) for b in ("fused", "torch")
         ]

@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import oracle
@@ -149,6 +150,10 @@ class Overriding(nn.LSTM):
         return super().forward(2 * x, state)
 
 
+def growing(x_t, seen):
+    return x_t, x_t[:, None] if seen is None else torch.cat([seen, x_t[:, None]], 1)
+
+
 X = torch.zeros(5, 2, 3)
 NORMED = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
 REFUSED = [
@@ -176,6 +181,9 @@ REFUSED = [
     (nn.GRU(3, 4).double(), X.double(), {"backend": "fused"}, "float32 on the CPU"),
     (tt.Cell(zoo.Gated()), X, {"backend": "fused"}, "cannot serve"),
     (tt.Cell(nn.GRUCell(3, 4)), X, {}, "pass output="),
+    (tt.Cell(lambda x_t, _: (x_t, SimpleNamespace(h=x_t))), X, {}, "holds a SimpleNamespace"),
+    (tt.Cell(lambda x_t, count: ((x_t, count), (count or 0) + 1)), X, {}, "must be a tensor"),
+    (tt.Cell(growing), X, {"starts": torch.arange(10).view(5, 2) == 5}, "keep its form and shapes"),
     (nn.GRU(3, 4, bidirectional=True), X, {"window": tt.Sliding(2)}, "bidirectional"),
     (tt.Framewise(NORMED), X, {"lengths": [5, 2]}, "mixes the rows"),
     (tt.Framewise(NORMED, chunk_size=4), X, {}, "mixes the rows"),

@@ -258,3 +258,11 @@ def test_it_learns_what_only_a_window_can(delay):
             predictions = [learner.learn(x, y)]
         errors[window] = (torch.cat(predictions) - y)[-1000:].square().mean()
     assert errors[8] < 0.2 and errors[1] > 0.4
+
+
+def test_a_cell_that_is_stacked_on_itself_gets_its_gradient_once():
+    cell, head, x = nn.GRUCell(3, 3), nn.Linear(3, 1), torch.randn(1, 2, 3)
+    loss = head(cell(cell(x[0]))).square().mean()
+    expected = cell.weight_ih.detach() - 0.5 * torch.autograd.grad(loss, cell.weight_ih)[0]
+    tt.OnlineLearner([cell, cell], head, window=3, lr=0.5, optimizer="sgd").learn(x, torch.zeros(1, 2, 1))
+    torch.testing.assert_close(cell.weight_ih.detach(), expected)

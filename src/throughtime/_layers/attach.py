@@ -15,7 +15,8 @@ Cotangents = Sequence[Tensor | None]
 class Gradients:
     """Running sums of gradients, one for each source tensor, in float32 or wider."""
 
-    def __init__(self) -> None:
+    def __init__(self, own: bool = False) -> None:
+        self._own = own  # whether to copy each first gradient, where many more will come: the peak is then lower
         self._sums: dict[int, Tensor] = {}
         self._owned: set[int] = set()
 
@@ -24,7 +25,10 @@ class Gradients:
             return
         key = id(source)
         total = self._sums.get(key)
-        if total is None:
+        if total is None and self._own and not gradient.is_sparse:
+            self._sums[key] = gradient.to(torch.promote_types(gradient.dtype, torch.float32), copy=True)
+            self._owned.add(key)
+        elif total is None:
             self._sums[key] = gradient  # may be shared with another source, so it is not written to
         elif total.is_sparse:
             self._sums[key] = gradient + total
@@ -39,7 +43,9 @@ class Gradients:
         return self._sums.pop(id(source), None)
 
     def of(self, sources: Iterable[Tensor]) -> list[Tensor | None]:
-        return [self._sums.get(id(source)) for source in sources]
+        """Each sum once: autograd adds up what it gets for a tensor that is listed twice."""
+        sums = self._sums.copy()
+        return [sums.pop(id(source), None) for source in sources]
 
 
 def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from .._nest import Nest, copied, detached, leaves, needs_gradient, tree_map
 from .attach import Cotangents, Gradients
-from .graph import Graph, Keeper, as_leaf, capture
+from .graph import Graph, as_leaf, capture
 from .layer import Layer, States, moved
 from .masks import Masks
+from .saved import Keeper
 
 
 @dataclass(slots=True)

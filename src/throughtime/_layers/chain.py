@@ -114,6 +114,9 @@ class _Traces(Trace):
     def last(self, steps: int) -> "_Traces":
         return _Traces(self.layer, [trace.last(steps) for trace in self.traces])
 
+    def before(self, steps: int) -> "_Traces":
+        return _Traces(self.layer, [trace.before(steps) for trace in self.traces])
+
     def kept(self, steps: int) -> "_Traces":
         return _Traces(self.layer, [trace.kept(steps) for trace in self.traces])
 

@@ -14,7 +14,7 @@ from .attach import Cotangents, Gradients, attach, unique
 from .graph import Graph, as_leaf, capture
 from .grid import Grid, Joined, Scattered
 from .replay import Moment, Setting, Witness
-from .watch import Meter, Watch, outside
+from .watch import Trial, Watch, outside
 
 Advance = Callable[[slice, Nest, Nest], tuple[Nest, Nest]]  # (steps, their input, state) -> (output, state)
 
@@ -41,7 +41,7 @@ class Job:
     def measure(self, lasting: bool = False) -> tuple[Cost, int]:
         """The cost of a piece and the bytes of a checkpoint, from a trial of two steps that leaves no mark."""
         steps = min(2, self.grid.count)
-        setting, meter = Setting(self.modules, self.device), Meter(lasting)
+        setting, meter = Setting(self.modules, self.device), Trial(lasting)
         with setting.again():
             before = setting.moment()
             _, state, graph = self.run(slice(0, steps), self.state, meter)
@@ -87,7 +87,7 @@ class _Run:
             self.last = None
             part, state, self.last = job.run(self.span(index), state)
             y.write(self.span(index), part)
-            self.witness.note(index, (part, state))
+            self.witness.note(index, (part, state), (source for source, _ in self.last.sources))
             self.sources = unique([*self.sources, *(source for source, _ in self.last.sources)])
         self.setting = Setting(job.modules, job.device)  # with what the layers have set on themselves by now
         self.outputs = len(leaves(y.nest))
@@ -105,7 +105,7 @@ class _Run:
     def backward(self, cotangents: Cotangents) -> Cotangents:
         self.witness.check_unchanged()
         dy, dstate = cotangents[: self.outputs], cotangents[self.outputs :]
-        inputs, into = leaves(self.job.x), Gradients()
+        inputs, into = leaves(self.job.x), Gradients(own=True)
         grid = self.job.grid
         dx = Scattered(grid, inputs)
         with self.setting.again(), outside(self.sources):

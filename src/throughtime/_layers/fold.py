@@ -5,12 +5,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .._nest import Nest, copied, gather, leaves, tree_map
+from .._nest import Nest, copied, detached, gather, leaves, tree_map
 from .block import Block, agree, evaluate
-from .graph import Keeper, as_leaf
+from .graph import as_leaf
 from .layer import Layer, States, single_steps, steps_of
 from .masks import Masks
 from .replay import Setting
+from .saved import Keeper
 
 
 def fold(
@@ -24,10 +25,15 @@ def fold(
     steps = steps_of(x)
     setting = Setting(layer.modules, leaves(x)[0].device)
     outputs, states = [], [copied(state)]
-    with setting.again(), torch.no_grad():
+    # With gradients on, and captured at first, so that what the layer derives from its weights and caches has a graph.
+    with setting.again():
         before = setting.moment()
         for t, x_t in enumerate(single_steps(copied(x))):
-            y_t, after = layer.run(x_t, copied(states[-1]), masks if masks.blank and not t else masks[t : t + 1])
+            if t:
+                y_t, after = detached(layer.run(x_t, copied(states[-1]), masks[t : t + 1]))
+            else:
+                first = evaluate(layer, x_t, states[0], masks[:1], 1, keeper)
+                y_t, after = first.y, first.after
             outputs.append(y_t)
             states.append(after)
             if t in (0, steps - 1) and setting.moment(before).bytes_beyond(before):

@@ -16,9 +16,12 @@ from .checkpoint import Job, checkpointed
 from .eager import eager
 from .grid import Grid
 from .inputs import as_mask, leading_shape
-from .layer import Layer, States, device_of, moved, pieces_of, refuse_mixing
+from .layer import Layer, States, device_of, moved, pieces_of
 from .masks import Masks, fill, select
+from .mixing import Unmixed, mixer, refuse_mixing
 from .watch import watching
+
+_IN_PIECES = "running it in pieces"
 
 
 class Framewise(nn.Module):
@@ -75,13 +78,19 @@ class Framewise(nn.Module):
         grid = Grid(shape, None if mask is None else mask.flatten().nonzero()[:, 0])
         device = device_of([self]) or leaves(x)[0].device
         if (self.chunk_size or self.memory) and grid.count > 1:
-            job = Job(
-                lambda _, frames, state: (self._apply_to(frames), state), x, None, grid, [self], device, self._what
-            )
+            # A trial would move the statistics of a BatchNorm that is no part of this module, so that is refused too.
+            hidden = mixer([self]) is None
+
+            def advance(piece: slice, frames: Nest, state: None) -> tuple[Nest, None]:
+                with Unmixed(_IN_PIECES) if hidden and not piece.start else nullcontext():
+                    return self._apply_to(frames), state
+
+            job = Job(advance, x, None, grid, [self], device, self._what)
             if (length := self._length(job)) < grid.count:
-                refuse_mixing([self], "running it in pieces")
+                refuse_mixing([self], _IN_PIECES)
                 return self._in_pieces(job, length)
-        return self._over(x, grid, device, max(1, grid.count))
+        with nullcontext() if mask is None else Unmixed("padding"):
+            return self._over(x, grid, device, max(1, grid.count))
 
     @property
     def _what(self) -> str:
@@ -102,7 +111,8 @@ class Framewise(nn.Module):
     def _in_pieces(self, job: Job, length: int) -> Nest:
         watch = watching()
         if watch is not None and watch.lasting and torch.is_grad_enabled():
-            return self._over(job.x, job.grid, job.device, length)  # a window's history is kept whole
+            with Unmixed(_IN_PIECES):
+                return self._over(job.x, job.grid, job.device, length)  # a window's history is kept whole
         refuse_transforms(self._what)
         if watch is not None and torch.is_grad_enabled():
             hold(self._budget.measure(job)[0].of(length) + nbytes(job.x))
@@ -180,6 +190,24 @@ class Frozen(Framewise):
         for parameter in module.parameters():
             if parameter.requires_grad:
                 parameter.requires_grad, parameter.grad = False, None
+
+    def _apply_to(self, frames: Nest) -> Nest:
+        """Some modules write to their tensors in eval mode too, such as observers of quantisation. They get copies."""
+        tables: list[Any] = [
+            table
+            for part in self.modules()
+            if not isinstance(part, nn.modules.batchnorm._BatchNorm | torch.jit.ScriptModule)
+            for table in (part._buffers, part._parameters if getattr(part, "max_norm", None) else {})
+        ]
+        slots = [(table, name, own, own.clone()) for table in tables for name, own in table.items() if own is not None]
+        try:
+            for table, name, _, copy in slots:
+                table[name] = copy
+            return super()._apply_to(frames)
+        finally:
+            for table, name, own, copy in slots:
+                if table.get(name) is copy:
+                    table[name] = own
 
     def train(self, mode: bool = True) -> Self:
         """Leaves the module in eval mode."""

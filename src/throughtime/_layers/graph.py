@@ -9,53 +9,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node
 
 from .._memory.budget import Cost
 from .._nest import Nest, leaves, nbytes, refill, tree_map
 from .attach import Cotangents, Gradients
 from .eager import repeatable
-from .watch import Meter, Watch, address
+from .saved import Keeper, Saved
+from .watch import ESCAPED, OUTER, PRIVATE, Meter, Watch
 
-NODE_BYTES = 1024  # an autograd node with its saved tensors' headers, rounded up
+NODE_BYTES = 2560  # an autograd node with its tensors' headers and Python objects, as resident memory shows it
 
-_HIDDEN_STATE = (
-    "A gradient reached a tensor that a layer kept from an earlier step outside its state, as an attribute or a "
-    "buffer. A window or a memory bound cannot follow that path. Return the tensor as part of the cell's state."
-)
-
-
-class Saved:
-    """A tensor that autograd keeps. Saving through hooks turns off autograd's check for writes, so this has its own."""
-
-    __slots__ = ("tensor", "version", "weight", "weight_layout")
-
-    def __init__(self, tensor: Tensor, weight: Tensor | None = None) -> None:
-        self.tensor = tensor.detach()
-        self.version = tensor._version
-        self.weight = weight  # set if the tensor is a weight or a view of one, to be read as it is when pulled
-        if weight is not None:
-            self.weight_layout = (address(weight), weight.stride(), weight.storage_offset())
-
-    def put(self, tensor: Tensor) -> None:
-        self.tensor, self.version = tensor, tensor._version
-
-    def get(self) -> Tensor:
-        tensor, weight = self.tensor, self.weight
-        if weight is None:
-            if tensor._version != self.version:
-                raise RuntimeError(
-                    f"A tensor of shape {list(tensor.shape)} that is needed for gradient computation has been modified "
-                    "by an inplace operation. Write to a clone, and step the optimizer only after backward."
-                )
-            return tensor
-        storage, stride, offset = self.weight_layout
-        if (address(weight), weight.storage_offset()) == (storage, offset):
-            return tensor
-        # `weight.data = ...` has moved the weight, and left this view on the old values.
-        moved = torch.empty_strided(weight.shape, stride, dtype=weight.dtype, device=weight.device).copy_(weight)
-        return moved.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - offset)
+_run_backward = torch.autograd.Variable._execution_engine.run_backward  # `autograd.grad` costs as much as a small step
+_Leaf, _Guard = torch._C._functions.AccumulateGrad, torch._C._functions.Error  # type: ignore[attr-defined]
+_at_work: list[None] = []  # an entry for each capture or pull in progress, on any thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,24 +36,33 @@ class Graph:
     saved: list[Saved]  # in the order of saving; filled for lasting graphs only
     nodes: tuple[type, ...]  # the kind of each node, in a fixed order
     compiled: bool  # whether `torch.compile` made some of them
+    shared: bool  # whether some belong to an earlier graph too, whose function cached their result
+    mixes: bool  # whether one is a batch normalisation in training mode
 
     def pull(
         self, cotangents: Cotangents, into: Gradients | None, retain: bool = True, first: int = 0
     ) -> list[Tensor | None]:
         """The gradients of the inputs from `first` on. Those of the sources are added to `into`, if given."""
         pairs = zip(self.outputs, cotangents, strict=True)
-        live = [
-            (output, given.to(output.dtype)) for output, given in pairs if given is not None and output.requires_grad
-        ]
+        live = [pair for pair in pairs if pair[1] is not None and pair[0].requires_grad]
         inputs = self.inputs[first:]
         sources = [] if into is None else [pair for pair in self.sources if pair[1].requires_grad]
-        wanted = [tensor for tensor in inputs if tensor is not None] + [leaf for _, leaf in sources]
+        wanted = (*[tensor for tensor in inputs if tensor is not None], *[leaf for _, leaf in sources])
         if not live or not wanted:
             return [None] * len(inputs)
         outputs, given = zip(*live, strict=True)
-        hooked = [leaf for _, leaf in sources if leaf._backward_hooks]
-        with _hooks_muted(hooked), repeatable() if self.compiled else nullcontext():
-            found = iter(torch.autograd.grad(outputs, wanted, given, retain_graph=retain, allow_unused=True))
+        # A pull runs a leaf's hooks. They must see the whole gradient once, in the caller's backward pass.
+        hooks: list[Any] = [(table, table.copy()) for _, leaf in sources if (table := leaf._backward_hooks)]
+        try:
+            _at_work.append(None)
+            for table, _ in hooks:
+                table.clear()
+            with repeatable() if self.compiled else nullcontext():
+                found = iter(_run_backward(outputs, given, retain or self.shared, False, wanted, True, False))
+        finally:
+            for table, before in hooks:
+                table.update(before)
+            _at_work.pop()
         result = [None if tensor is None else next(found) for tensor in inputs]
         if into is not None:
             for (source, _), gradient in zip(sources, found, strict=True):
@@ -93,40 +70,20 @@ class Graph:
         return result
 
     def cut(self) -> "Graph":
-        """This graph without the sources that have a graph of their own."""
+        """This graph without the sources that have a graph of their own, which it no longer holds on to."""
         kept = [(source, leaf) for source, leaf in self.sources if source is leaf]
+        for source, leaf in self.sources:
+            if source is not leaf:
+                leaf.__dict__[OUTER] = None
         return self if len(kept) == len(self.sources) else replace(self, sources=kept)
 
     def cost(self, meter: Meter, steps: int) -> Cost:
         """The need of pieces like this one, which had `steps` steps, with all of it put down to the steps."""
         # Beside what is kept, a backward pass holds a few gradients of the largest size, or a fused kernel's scratch.
         need = meter.kept + max(meter.kept, 4 * meter.largest)
-        gradients = nbytes([source for source, _ in self.sources])
+        # The sum of the sources' gradients is the caller's. A piece has its own sum, and a step's share to add to it.
+        gradients = 2 * nbytes([source for source, _ in self.sources])
         return Cost(gradients, -(-need // steps), len(self.nodes) * NODE_BYTES // steps)
-
-
-class Keeper:
-    """Saves tensors for graphs that outlive a change of the modules: weights by reference, buffers as copies."""
-
-    def __init__(self, modules: Sequence[nn.Module] = ()) -> None:
-        ready = [part for module in modules for part in module.modules()]
-        self._weights = {address(p) for part in ready for p in part.parameters(False) if not nn.parameter.is_lazy(p)}
-        self._buffers = {address(b) for part in ready for b in part.buffers(False) if not nn.parameter.is_lazy(b)}
-        self._copies: dict[tuple[Any, ...], Tensor] = {}
-
-    def save(self, tensor: Tensor) -> Saved:
-        base = tensor if tensor._base is None else tensor._base
-        if isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad):
-            return Saved(tensor, base)
-        storage = address(tensor)
-        if storage and storage in self._weights:
-            return Saved(tensor, tensor.detach())
-        if storage and storage in self._buffers and tensor.grad_fn is None:  # DDP rewrites them at every call
-            key = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor._version)
-            if key not in self._copies:
-                self._copies[key] = tensor.detach().clone()
-            return Saved(self._copies[key])
-        return Saved(tensor)
 
 
 def capture(
@@ -155,15 +112,28 @@ def capture(
             (tensor.detach() if inner is None else inner).clone() for tensor, inner in zip(given, inputs, strict=True)
         ]
         watch.saw_made(copies)
-    with torch.autograd.graph.saved_tensors_hooks(pack, Saved.get), autocast_uncached(), repeatable(), watch.active():
-        result = fn(*refill(args, copies))
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, _unpack if watch.private else Saved.get)
+    try:
+        _at_work.append(None)
+        with hooks, autocast_uncached(), repeatable(), watch.active():
+            result = fn(*refill(args, copies))
+    finally:
+        _at_work.pop()
     with torch._C.DisableTorchFunction():
         outputs = [watch.stand_in(tensor) for tensor in leaves(result)]
-        found, nodes = _walk(outputs, guard, watch)
-        outer = {id(leaf): source for source, leaf in watch.stand_ins.values()}
-        compiled = any(kind.__name__ == "CompiledFunctionBackward" for kind in set(nodes))
-        graph = Graph(inputs, outputs, [(outer.get(id(leaf), leaf), leaf) for leaf in found], saved, nodes, compiled)
+        found, nodes, shared = _walk(outputs, guard, watch)
+        sources = [(watch.source_of(leaf), leaf) for leaf in found]
+        kinds = tuple(map(type, nodes))
+        names = {kind.__name__ for kind in set(kinds)}
+        mixes = any("BatchNorm" in name for name in names) and any(getattr(n, "_saved_training", False) for n in nodes)
+        graph = Graph(inputs, outputs, sources, saved, kinds, "CompiledFunctionBackward" in names, shared, mixes)
         return tree_map(lambda tensor: as_leaf(tensor, tensor.requires_grad), result), graph
+
+
+def _unpack(saved: Saved) -> Tensor:
+    if not _at_work:
+        raise RuntimeError(ESCAPED)
+    return saved.get()
 
 
 def as_leaf(tensor: Tensor, needs_gradient: bool) -> Tensor:
@@ -175,31 +145,40 @@ def _guarded(tensors: list[Tensor]) -> tuple[list[Tensor | None], Node | None]:
     wanted = [as_leaf(tensor, True) for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
     if not wanted:
         return [None] * len(tensors), None
-    aliases = leaves(torch._C._functions.DelayedError(_HIDDEN_STATE, len(wanted))(*wanted))  # type: ignore[attr-defined]
+    aliases = leaves(torch._C._functions.DelayedError(ESCAPED, len(wanted))(*wanted))  # type: ignore[attr-defined]
     supply = iter(aliases)
     return [next(supply) if tensor.requires_grad else None for tensor in tensors], aliases[0].grad_fn
 
 
-def _walk(outputs: list[Tensor], guard: Node | None, watch: Watch) -> tuple[list[Tensor], tuple[type, ...]]:
-    """The leaves under `outputs`, and the kinds of the nodes on the way, both in a fixed order."""
+def _walk(outputs: list[Tensor], guard: Node | None, watch: Watch) -> tuple[list[Tensor], list[Any], bool]:
+    """The leaves under `outputs` and the nodes on the way, in a fixed order, and whether some are shared."""
     found = {id(tensor): tensor for tensor in outputs if tensor.requires_grad and tensor.grad_fn is None}
     seen: dict[Any, None] = {guard: None, None: None}
     todo: list[Any] = [tensor.grad_fn for tensor in outputs]
+    shared = False
     while todo:
         node = todo.pop()
         if node in seen:
             continue
         seen[node] = None
-        if type(node) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
+        if type(node) is _Leaf:
             found[id(node.variable)] = node.variable
-        elif watch.made(node):
-            todo += [parent for parent, _ in node.next_functions]
-        else:
+            continue
+        if not watch.private:
+            todo += [parent for parent, _ in node.next_functions] if watch.made(node) else []
+            continue
+        if type(node) is _Guard:
+            raise RuntimeError(ESCAPED)
+        if PRIVATE in node.metadata:
+            shared = True
+        elif not watch.made(node):
             raise RuntimeError(
                 f"A tensor made earlier by {node.name()} went straight into a custom autograd Function or compiled "
                 "code, where its gradient cannot be collected. Pass it as an input, or use tensor.clone() there."
             )
-    return list(found.values()), tuple(map(type, seen))
+        node.metadata[PRIVATE] = True
+        todo += [parent for parent, _ in node.next_functions]
+    return list(found.values()), list(seen), shared
 
 
 @contextmanager
@@ -211,20 +190,3 @@ def autocast_uncached() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(before)
-
-
-@contextmanager
-def _hooks_muted(tensors: list[Tensor]) -> Iterator[None]:
-    """`autograd.grad` runs a leaf's hooks. They must see the whole gradient once, in the caller's backward pass."""
-    if not tensors:
-        yield
-        return
-    tables: list[Any] = [tensor._backward_hooks for tensor in tensors]
-    hooks = [table.copy() for table in tables]
-    try:
-        for table in tables:
-            table.clear()
-        yield
-    finally:
-        for table, before in zip(tables, hooks, strict=True):
-            table.update(before)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._nest import Nest, gather, leaves, refill, tree_map
 from .attach import Cotangents, Gradients
 from .masks import Masks
+from .mixing import refuse_mixing
 
 States = list[Nest]  # one entry for each of the user's layers
 
@@ -32,6 +33,10 @@ class Trace(ABC):
     @abstractmethod
     def last(self, steps: int) -> Self:
         """The newest `steps` steps, or all if there are fewer."""
+
+    @abstractmethod
+    def before(self, steps: int) -> Self:
+        """Without the newest `steps` steps, which must have been recorded one at a time."""
 
     def kept(self, steps: int) -> Self:
         """As `last`, for a history: it holds on to little more memory than these steps need."""
@@ -178,22 +183,8 @@ def device_of(modules: Iterable[nn.Module]) -> torch.device | None:
     return next((p.device for module in modules for p in module.parameters()), None)
 
 
-def refuse_mixing(modules: Iterable[nn.Module], cause: str) -> None:
-    for module in modules:
-        for part in module.modules():
-            if isinstance(part, nn.modules.batchnorm._BatchNorm) and (part.training or part.running_mean is None):
-                raise mixing_error(type(part).__name__, cause)
-
-
 def foreign_history() -> ValueError:
     return ValueError(
         "The window's history was recorded by other layers than these: a layer was swapped, or a stock layer gained or "
         "lost a hook or parametrization. Call rnn.reset(), or keep the state alone with rnn.state = rnn.state."
-    )
-
-
-def mixing_error(name: str, cause: str) -> ValueError:
-    return ValueError(
-        f"{name} in training mode mixes the rows of a batch, so {cause} would change its answer. "
-        "Put it in eval mode with running statistics (tt.Frozen does), or use LayerNorm or GroupNorm."
     )

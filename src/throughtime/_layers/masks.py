@@ -10,7 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .._nest import Nest, describe, flatten, tree_map
+from .._nest import Nest, constants, describe, leaves, tree_map
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,13 +72,13 @@ def select(rows: Tensor, chosen: Nest, other: Nest, dim: int) -> Nest:
         return tree_map(lambda leaf: leaf.masked_fill(~along(rows, leaf, dim), 0), chosen)
     if chosen is None:
         return select(~rows, other, None, dim)
-    if not isinstance(other, Tensor):
-        (ours, spec), (theirs, their_spec) = flatten(chosen), flatten(other)
-        if len(ours) != len(theirs) or [v for _, v in spec.constants] != [v for _, v in their_spec.constants]:
-            raise ValueError(
-                f"Cannot take some rows from {describe(chosen)} and the rest from {describe(other)}. With starts or "
-                "lengths, a state must keep its form, and whatever changes in it must be a tensor with a batch axis."
-            )
+    shapes = [leaf.shape for leaf in leaves(chosen)] == [leaf.shape for leaf in leaves(other)]
+    if not shapes or constants(chosen) != constants(other):
+        raise ValueError(
+            f"Cannot take some rows from {describe(chosen)} and the rest from {describe(other)}. With starts or "
+            "lengths, a state must keep its form and shapes, and all that changes in it must be a tensor with a "
+            "batch axis."
+        )
     return tree_map(lambda rest, leaf: torch.where(along(rows, rest, dim), leaf, rest), other, chosen)
 
 

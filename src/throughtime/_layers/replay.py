@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .._nest import Nest, leaves, nbytes
 
@@ -55,8 +56,9 @@ class Setting:
         self.modules = list(dict.fromkeys(part for module in modules for part in module.modules()))
         self.device = device
         self.autocast = autocast_dtype(device)
+        self.cached = parametrize._cache_enabled, dict(parametrize._cache)  # which may end before backward
         self.modes = [module.training for module in self.modules]
-        self.bindings = [
+        self.bindings: list[tuple[Slot, Tensor | None]] = [
             ((table, name), value)
             for module in self.modules
             for table in (module.__dict__, module._parameters, module._buffers)
@@ -79,7 +81,7 @@ class Setting:
         random = random_state(self.device)
         if earlier is not None and all(map(torch.equal, random, earlier.random)):
             random = earlier.random
-        return Moment(random, buffers)  # type: ignore[arg-type]
+        return Moment(random, buffers)
 
     def rewind(self, moment: Moment) -> None:
         """Go back to `moment`. Only for use inside `again`, as it replaces the buffers with copies."""
@@ -103,6 +105,7 @@ class Setting:
             set_random_state(random, self.device)
 
     def _apply(self) -> None:
+        parametrize._cache_enabled, parametrize._cache = self.cached[0], dict(self.cached[1])
         for module, mode in zip(self.modules, self.modes, strict=True):
             if module.training != mode:
                 module.training = mode
@@ -120,11 +123,16 @@ class Witness:
 
     def __init__(self, pieces: int, device: torch.device, what: str) -> None:
         self._what = what
+        self._used: list[dict[int, Tensor]] = []
         self._expected = torch.zeros(pieces, 2, device=device)
         self._differs = torch.zeros((), dtype=torch.bool, device=device)
 
-    def note(self, index: int, result: Nest) -> None:
+    def note(self, index: int, result: Nest, sources: Iterable[Tensor]) -> None:
+        """For each piece of the forward pass, in order."""
         self._expected[index] = self._digest(result)
+        # A plain leaf may be one that the function makes for itself, anew at every call.
+        used = {id(source): source for source in sources if isinstance(source, nn.Parameter) or not source.is_leaf}
+        self._used.append(self._used[-1] if self._used and self._used[-1].keys() == used.keys() else used)
 
     def seal(self, inputs: list[Tensor], sources: list[Tensor]) -> None:
         """The forward pass is over: from now on, neither inputs nor sources may change."""
@@ -147,9 +155,8 @@ class Witness:
     def compare(self, index: int, result: Nest, sources: Iterable[Tensor]) -> None:
         expected = self._expected[index]
         self._differs |= ((self._digest(result) - expected).abs() > 1e-5 * expected[1]).any()
-        known = {id(source) for source in self._sources}
-        # A plain leaf may be one that the function makes for itself; anything else must have been there before.
-        if any(id(s) not in known and (isinstance(s, nn.Parameter) or not s.is_leaf) for s in sources):
+        again = {id(source) for source in sources}
+        if any(key not in again and source.requires_grad for key, source in self._used[index].items()):
             self._differs.fill_(True)
 
     def conclude(self) -> None:

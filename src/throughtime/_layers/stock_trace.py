@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 from torch import Tensor
 
 from .._nest import Nest, leaves
-from .attach import Cotangents, Gradients
+from .attach import Cotangents, Gradients, unique
 from .block import finite
 from .engine import Engine
 from .layer import Pull, Trace
@@ -55,6 +55,9 @@ class StockTrace(Trace):
             return self
         return StockTrace(self.layer, self.buffer, self.stop - steps, self.stop)
 
+    def before(self, steps: int) -> "StockTrace":
+        return StockTrace(self.layer, self.buffer, self.start, self.stop - steps)
+
     def kept(self, steps: int) -> "StockTrace":
         short = self.last(steps)
         if len(self.buffer.tape) <= 3 * steps:
@@ -62,7 +65,7 @@ class StockTrace(Trace):
         return StockTrace(self.layer, Buffer(short.tape.clone(), short.steps), 0, short.steps)
 
     def sources(self) -> list[Tensor]:
-        return [tensor for tensor in (*self.layer.stack.weights, *leaves(self.layer.initial)) if tensor.requires_grad]
+        return unique(each for each in (*self.layer.stack.weights, *leaves(self.layer.initial)) if each.requires_grad)
 
     def pull(
         self, dy: Cotangents, dstate: Sequence[Cotangents], window: int | None, need_dx: bool, into: Gradients

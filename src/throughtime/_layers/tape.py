@@ -11,10 +11,12 @@ from .._nest import Nest, gather, leaves, tree_map
 from .attach import Cotangents, Gradients, add, unique
 from .block import Block, evaluate, revive
 from .fold import fold
-from .graph import Keeper, as_leaf
-from .layer import Layer, Pull, States, Trace, foreign_history, refuse_mixing, steps_of
+from .graph import as_leaf
+from .layer import Layer, Pull, States, Trace, foreign_history, steps_of
 from .masks import Masks
+from .mixing import refuse_mixing
 from .replay import Setting
+from .saved import Keeper
 
 
 def record(
@@ -67,6 +69,9 @@ class Tape(Trace):
             first -= 1
             covered += self.blocks[first].steps
         return Tape(self.layer, self.blocks[first:], steps)
+
+    def before(self, steps: int) -> "Tape":
+        return Tape(self.layer, self.blocks[: len(self.blocks) - steps], self.steps - steps)
 
     def cut(self) -> "Tape":
         blocks = [block.cut() for block in self.blocks]

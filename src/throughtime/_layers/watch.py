@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from .._nest import leaves
@@ -21,6 +22,17 @@ class _Context(threading.local):
 
 
 _context = _Context()
+
+# A function may cache what it derives from its weights or closures, as `torch.distributions` and `parametrize.cached`
+# do. Later captures take such a tensor's nodes into their own graphs, and find their way out through these marks.
+PRIVATE = "throughtime.private"  # in the metadata of a captured node
+OUTER = "_throughtime_outer"  # on a stand-in: the tensor that it stands for, or None once that one's graph is gone
+
+ESCAPED = (
+    "A gradient reached a tensor that was made inside a window, a memory bound or framewise_loss, and kept outside its "
+    "state and output: as an attribute, in a list or by a hook. That path cannot be followed. Return the tensor in the "
+    "cell's state or the module's output; if it derives from weights alone, compute it before the call."
+)
 
 # FSDP announces each of its phases to the profiler, which shows it even where a function only closes over the module.
 _ANNOUNCE = torch.ops.profiler._record_function_enter_new
@@ -59,18 +71,25 @@ def outside(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 def address(tensor: Tensor) -> int:
     """Identifies a tensor's storage; zero for the kinds that have none."""
-    plain = tensor.layout is torch.strided and not torch._is_functional_tensor(tensor)
-    return tensor.untyped_storage()._cdata if plain else 0
+    if is_lazy(tensor) or tensor.layout is not torch.strided or is_functorch_wrapped_tensor(tensor):
+        return 0
+    return 0 if torch._is_functional_tensor(tensor) else tensor.untyped_storage()._cdata
+
+
+def _refuse_escape(_: Tensor) -> None:
+    raise RuntimeError(ESCAPED)
 
 
 class Watch(TorchFunctionMode):
     """Swaps each outer tensor that has a graph for a leaf, so that a pull stops there and leaves that graph alone."""
 
+    private = True
+
     def __init__(self, lasting: bool) -> None:
         super().__init__()
         self.lasting = lasting  # whether the graph may be pulled after the weights have changed
         self.first = torch.autograd._get_sequence_nr()
-        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self.stand_ins: dict[int, Tensor] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -88,22 +107,28 @@ class Watch(TorchFunctionMode):
         """To be called with torch functions disabled."""
         if isinstance(value, Tensor):
             node = value.grad_fn
-            if node is None or (self.made(node) and id(value) not in _context.known):
+            if node is None or (self.made(node) and id(value) not in _context.known) or PRIVATE in node.metadata:
                 return value
             if id(value) not in self.stand_ins:
-                self.stand_ins[id(value)] = (value, value.detach().requires_grad_())
-            return self.stand_ins[id(value)][1]
+                leaf = self.stand_ins[id(value)] = value.detach().requires_grad_()
+                leaf.__dict__[OUTER] = value
+                leaf.register_post_accumulate_grad_hook(_refuse_escape)
+            return self.stand_ins[id(value)]
         if isinstance(value, tuple | list):
             swapped = [self.stand_in(item) for item in value]
             if any(new is not old for new, old in zip(swapped, value, strict=True)):
                 return swapped if isinstance(value, list) else tuple(swapped)
         return value
 
+    def source_of(self, leaf: Tensor) -> Tensor:
+        """The tensor to which the gradient of a leaf of the captured graph is due."""
+        if (source := leaf.__dict__.get(OUTER, leaf)) is None:
+            raise RuntimeError(ESCAPED)
+        return source
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is F.batch_norm or func is torch.batch_norm:
-            self.saw_batch_norm(bool((kwargs or {}).get("training", len(args) > 5 and args[5])))
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
         if func is _ANNOUNCE and args[0].startswith(("FSDP::", "FullySharded")) and torch.is_grad_enabled():
@@ -116,9 +141,6 @@ class Watch(TorchFunctionMode):
 
     def call(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
-
-    def saw_batch_norm(self, mixing: bool) -> None:
-        """The function is about to call batch_norm, or the compiler to trace that call."""
 
     def saw_saved(self, tensor: Tensor) -> None:
         """Autograd keeps `tensor` for the backward pass."""
@@ -133,12 +155,10 @@ class Watch(TorchFunctionMode):
 class Meter(Watch):
     """A watch that also measures what the function keeps, and the largest tensor that it makes."""
 
-    def __init__(self, lasting: bool = False, on_mixing: Callable[[], Exception] | None = None) -> None:
+    def __init__(self, lasting: bool = False) -> None:
         super().__init__(lasting)
         self.largest = 0
         self.half = False  # whether anything was computed in float16
-        self._on_mixing = on_mixing
-        self._counter: Tensor | None = None
         self._held = 0
         self._kept: dict[int, int] = {}
         self._fresh: set[int] = set()
@@ -156,15 +176,7 @@ class Meter(Watch):
     def kept(self) -> int:
         return self._held + sum(self._kept.values())
 
-    def saw_batch_norm(self, mixing: bool) -> None:
-        if mixing and self._on_mixing is not None:
-            if self._counter is not None:
-                self._counter.sub_(1)  # BatchNorm counted this batch just before; a refused call leaves no mark
-            raise self._on_mixing()
-
     def call(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if func is Tensor.add_ and args[0].ndim == 0 and args[0].dtype is torch.long:
-            self._counter = args[0]
         self._older |= {self._address(tensor) for tensor in leaves([args, kwargs])} - self._fresh
         result = func(*args, **kwargs)
         self.saw_made(result)
@@ -185,3 +197,12 @@ class Meter(Watch):
         base = tensor if tensor._base is None else tensor._base
         if not isinstance(base, torch.nn.Parameter) and (key := self._address(tensor)) not in self._older:
             self._kept[key] = tensor.untyped_storage().nbytes()
+
+
+class Trial(Meter):
+    """A meter for a run that is never pulled. Nothing is swapped, so what the function caches stays ordinary."""
+
+    private = False
+
+    def stand_in(self, value: Any) -> Any:
+        return value

@@ -1,17 +1,25 @@
 """Layers that run through the user's own ``forward``."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from enum import Enum
 from itertools import repeat
+from numbers import Number
+from types import NoneType
 
 import torch
 from torch import Tensor, nn
 
-from .._nest import Nest, describe, gather, leaves, tree_map
+from .._nest import Nest, constants, describe, gather, leaves, tree_map
 from .catalog import refuse_shards
-from .layer import Layer, States, batch_of, frames_of, refuse_mixing, steps_of
+from .layer import Layer, States, batch_of, frames_of, steps_of
 from .masks import Masks
+from .mixing import Unmixed, refuse_mixing
 from .rows import Rows, widened
 from .wrappers import Cell, Multistep, Recurrent
+
+_NOTHING = nullcontext()
+_PLAIN = (NoneType, Number, str, bytes, Enum, torch.dtype, torch.device)
 
 
 def first_state(wrapper: Recurrent, initial: Nest) -> Callable[[Nest], Nest]:
@@ -30,6 +38,18 @@ def check_rows(states: States, batch_dims: Sequence[int], batch: int, name: str)
                 f"Expected {name} with a batch of {batch} on axis {dim}, but got {describe(state)}. "
                 "If its batch is on another axis, give the wrapper batch_dim=."
             )
+
+
+def check_nests(state: Nest, first: Nest, last: Nest) -> None:
+    """Refuse what could hold a tensor out of our sight, and outputs that could not be stacked."""
+    for value in constants((state, first)):
+        if not isinstance(value, _PLAIN):
+            raise TypeError(
+                f"A layer's state and output must be tensors in tuples, named tuples, lists and dicts, but one holds a "
+                f"{type(value).__name__}, whose gradient could not be followed. Use a NamedTuple or a dict."
+            )
+    if first is not last and constants(first) != constants(last):
+        raise TypeError("What changes from step to step in a cell's output must be a tensor.")
 
 
 class Cells(Layer):
@@ -54,14 +74,18 @@ class Cells(Layer):
         ]
         frames, state = frames_of(x), list(state)
         outputs, states = [], []
+        unchecked = masks.real is not None
         for steps, new, real in masks.stretches(len(frames)):
             for y_t, starting in zip(frames[steps], _once(new), strict=False):
-                for i, each in enumerate(rows):
-                    y_t, state[i] = each.run(y_t, state[i], starting, real)
+                with Unmixed("padding") if unchecked and real is not None else _NOTHING:
+                    for i, each in enumerate(rows):
+                        y_t, state[i] = each.run(y_t, state[i], starting, real)
+                unchecked = unchecked and real is None
                 # With no graph to object, a cell may write its state, and so an earlier output, in place.
                 outputs.append(y_t if torch.is_grad_enabled() else tree_map(Tensor.clone, y_t))
                 if every:
                     states.append(tree_map(Tensor.clone, state))
+        check_nests(state, outputs[0], outputs[-1])
         return gather(torch.stack, outputs), states or [state]
 
     def check_state(self, state: States, batch: int, name: str) -> None:
@@ -91,12 +115,14 @@ class Stretches(Layer):
     def run(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
         first = first_state(self.wrapper, self.initial[0])
         rows = Rows(self.call, lambda x: first(tree_map(lambda leaf: leaf[0], x)), self.batch_dims[0], 1)
-        y, after = rows.over(x, state[0], masks)
+        with nullcontext() if masks.blank and not masks.offset else Unmixed("padding, starts or pieces"):
+            y, after = rows.over(x, state[0], masks)
         return y, [after]
 
     def call(self, x: Nest, state: Nest) -> tuple[Nest, Nest]:
         size = (steps_of(x), batch_of(x))
         y, state = self.wrapper(x, state)
+        check_nests(state, y, y)
         if any(leaf.shape[:2] != size for leaf in leaves(y)):
             raise ValueError(
                 f"{type(self.wrapper.module).__name__} got {size[0]} steps of {size[1]} rows and returned "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from .._layers.eager import eager
 from .._layers.graph import Graph, as_leaf, capture
 from .._layers.grid import Grid, Scattered
 from .._layers.inputs import as_mask, leading_shape
-from .._layers.layer import device_of, mixing_error
+from .._layers.layer import device_of
+from .._layers.mixing import Unmixed, mixing_error
 from .._layers.watch import Meter
 from .._memory.budget import DEFAULT, Cost, parse_count, parse_memory, require
 from .._nest import Nest, as_tensors, describe, leaves, nbytes, tree_map
@@ -112,7 +114,7 @@ class _Sums:
     def __init__(self, fn: Callable[..., Tensor], args: Nest, grid: Grid, device: torch.device) -> None:
         self.fn, self.args, self.grid, self.device = fn, args, grid, device
         self.inputs = leaves(args)
-        self.dx, self.into = Scattered(grid, self.inputs, widen=True), Gradients()
+        self.dx, self.into = Scattered(grid, self.inputs, widen=True), Gradients(own=True)
         self.sources: list[Tensor] = []
         self.total = torch.zeros((), device=device)
         self.done = self.elements = 0
@@ -120,8 +122,11 @@ class _Sums:
 
     def run(self, frames: Nest, count: int) -> tuple[Tensor, Graph, Meter]:
         whole = count == math.prod(self.grid.shape) and self.grid.count > 0
-        meter = Meter(on_mixing=None if whole else lambda: mixing_error("BatchNorm", "a loss in pieces or with a mask"))
-        losses, graph = capture(self.fn, frames, meter)
+        meter, cause = Meter(), "a loss in pieces or with a mask"
+        with nullcontext() if whole or self.done else Unmixed(cause):
+            losses, graph = capture(self.fn, frames, meter)
+        if graph.mixes and not whole:  # scripted code shows it only here
+            raise mixing_error("BatchNorm", cause)
         if not isinstance(losses, Tensor) or losses.shape[:1] != (count,):
             raise ValueError(
                 f"fn got {count} frame(s) and returned {describe(losses)}. It must return unreduced losses [n, ...], "
@@ -139,7 +144,8 @@ class _Sums:
         if meter.half:
             found = self.pull_scaled(losses, graph)
         else:
-            found = graph.pull([losses.new_ones(()).expand_as(losses)], self.into, retain=False)
+            # Later pieces may share what the function has cached in the first.
+            found = graph.pull([losses.new_ones(()).expand_as(losses)], self.into, retain=not piece.start)
         for index, gradient in enumerate(found):
             self.dx.add(index, piece, gradient)
 
@@ -185,13 +191,14 @@ class _Sums:
             if cotangents[0] is None:
                 return [None] * (len(dx) + len(rest))
             factor, ours = cotangents[0] / count, not keeps_graph()
-            return [*(_times(g, factor, ours) for g in dx), *(_times(g, factor, False) for g in rest)]
+            return [
+                _times(gradient, factor, ours and not gradient.is_sparse) if gradient is not None else None
+                for gradient in (*dx, *rest)
+            ]
 
         return attach([self.total / count], [*self.inputs, *self.sources], pull, "framewise_loss")[0]
 
 
-def _times(gradient: Tensor | None, factor: Tensor, in_place: bool) -> Tensor | None:
-    if gradient is None:
-        return None
+def _times(gradient: Tensor, factor: Tensor, in_place: bool) -> Tensor:
     factor, wide = factor.to(gradient.device), torch.promote_types(gradient.dtype, torch.float32)
     return gradient.mul_(factor) if in_place and gradient.dtype is wide else gradient.to(wide) * factor

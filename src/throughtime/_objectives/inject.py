@@ -82,7 +82,7 @@ def copy_numbers(value: Any, like: Tensor, name: str) -> Tensor:
     """A detached copy of a tensor, array or number, on the device of `like` and in its dtype or float32 if wider."""
     tensor = value
     if not isinstance(value, Tensor):
-        array = np.asarray(value)
+        array = np.ma.filled(value, 0) if np.ma.isMaskedArray(value) else np.asarray(value)
         if array.dtype.kind not in "biuf":
             hint = " Did a function forget to return it? Use zeros where there is none." if value is None else ""
             raise TypeError(f"{name} must be a tensor or array of real numbers, but got {value!r:.80}.{hint}")

@@ -15,8 +15,6 @@ from .._layers.attach import Cotangents, Gradients, attach
 from .._layers.graph import autocast_uncached
 from .._layers.layer import Layer, States, Trace, moved, single_steps
 from .._layers.masks import Masks
-from .._layers.stock_trace import StockTrace
-from .._layers.tape import Tape
 from .._nest import Nest, copied, describe, detached, gather, leaves, refill, tree_map
 from .interrupts import uninterrupted
 from .losses import check_labels, mean_loss
@@ -63,7 +61,7 @@ class Ordinary:
         when, features, real = zip(*self.waiting, strict=True)
         return stream._replace(
             when=torch.tensor(when, device="cpu"),
-            features=gather(lambda parts: torch.cat(list(parts)), features),
+            features=gather(torch.cat, features),
             real=torch.stack(real),
         )
 
@@ -103,7 +101,7 @@ class Ordinary:
 
         output, gradients = None, None
         if step is not None and trace is not None:
-            features = step.features if label is None else self._attached(step, _without_last(trace, later))
+            features = step.features if label is None else self._attached(step, trace.before(later))
             with torch.set_grad_enabled(label is not None):
                 output = self._head(features, step.real)
         if unchecked is not None and self.blank is not None:
@@ -218,14 +216,3 @@ class Ordinary:
         finally:
             for weight, gradient in before:
                 weight.grad = gradient
-
-
-def _without_last(trace: Any, steps: int) -> Trace:
-    """The trace as it was `steps` steps ago. It must have been recorded one step at a time."""
-    if not steps:
-        return trace
-    if isinstance(trace, StockTrace):
-        return StockTrace(trace.layer, trace.buffer, trace.start, trace.stop - steps)
-    if isinstance(trace, Tape):
-        return Tape(trace.layer, trace.blocks[:-steps], trace.steps - steps)
-    return type(trace)(trace.layer, [_without_last(stage, steps) for stage in trace.traces])

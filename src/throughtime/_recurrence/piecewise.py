@@ -63,8 +63,9 @@ class _Replay:
         self.moment = Setting(self.call.layer.modules, self.device).moment()
         for index, steps, result, graph, carry in self.run():  # noqa: B007
             joined.write(steps, result[0])
-            self.witness.note(index, result)
-            self.sources = unique([*self.sources, *(s for s, _ in graph.sources if self.place(s) is None)])
+            sources = [source for source, _ in graph.sources if self.place(source) is None]
+            self.witness.note(index, result, sources)
+            self.sources = unique([*self.sources, *sources])
             del result, graph
         self.setting = Setting(self.call.layer.modules, self.device)
         self.outputs = len(leaves(joined.nest))
@@ -78,7 +79,7 @@ class _Replay:
     def backward(self, cotangents: Cotangents) -> Cotangents:
         self.witness.check_unchanged()
         dy, dstate = cotangents[: self.outputs], cotangents[self.outputs :]
-        dx, into = Scattered(self.grid, leaves(self.call.x)), Gradients()
+        dx, into = Scattered(self.grid, leaves(self.call.x)), Gradients(own=True)
         with self.setting.again(self.moment), outside(self.sources), torch.enable_grad():
             for index, steps, result, graph, _ in self.run():
                 last = dstate if index == self.pieces - 1 else [None] * (len(graph.outputs) - len(dy))

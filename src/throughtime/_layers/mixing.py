@@ -1,0 +1,57 @@
+"""Refuses batch normalisation in training mode where pieces, padding or batched lags would change its answer."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+
+def mixer(modules: Iterable[nn.Module]) -> str | None:
+    """The name of a part that mixes rows, if there is one."""
+    for module in modules:
+        for part in module.modules():
+            name = part.original_name if isinstance(part, torch.jit.ScriptModule) else type(part).__name__
+            normalises = isinstance(part, nn.modules.batchnorm._BatchNorm) or name in _SCRIPTED
+            if normalises and (part.training or getattr(part, "running_mean", None) is None):
+                return str(name)
+    return None
+
+
+_SCRIPTED = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d")
+
+
+def refuse_mixing(modules: Iterable[nn.Module], cause: str) -> None:
+    if (name := mixer(modules)) is not None:
+        raise mixing_error(name, cause)
+
+
+def mixing_error(name: str, cause: str) -> ValueError:
+    return ValueError(
+        f"{name} in training mode mixes the rows of a batch, so {cause} would change its answer. "
+        "Put it in eval mode with running statistics (tt.Frozen does), or use LayerNorm or GroupNorm."
+    )
+
+
+class Unmixed(TorchFunctionMode):
+    """A block that finds what `refuse_mixing` cannot: functional calls, and modules that a function closes over."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__()
+        self.cause = cause
+        self.counter: Tensor | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (func is F.batch_norm or func is torch.batch_norm) and kwargs.get("training", len(args) > 5 and args[5]):
+            if self.counter is not None:
+                self.counter.sub_(1)  # BatchNorm counted this batch just before; a refused call leaves no mark
+            raise mixing_error("BatchNorm", self.cause)
+        if not torch.compiler.is_compiling():
+            counts = func is Tensor.add_ and args[0].ndim == 0 and args[0].dtype is torch.long
+            self.counter = args[0] if counts else self.counter
+        return func(*args, **kwargs)
