@@ -57,7 +57,7 @@ class Echo(L.LightningModule):
 
     def validation_step(self, item):
         if steps := int(item.lengths.sum()):
-            self.log("val_mse", self.error(item) / steps, batch_size=steps, prog_bar=True)
+            self.log("val_mse", self.error(item) / steps, batch_size=steps, prog_bar=True, sync_dist=True)
 
     # Not on_validation_start and on_validation_end: ModelCheckpoint saves between those two.
     def on_validation_epoch_start(self):

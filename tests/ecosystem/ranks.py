@@ -33,7 +33,8 @@ class Case:
         layers = zoo.make(name, torch.float32)
         self.x, self.target, self.starts = inputs(torch.float32), inputs(torch.float32, frame=(2,)), some_starts()
         start = oracle.each(lambda leaf: nn.Parameter(leaf.detach()), oracle.step(layers, self.x[0, :1], [None])[1][0])
-        rnn = stateful(layers, window, bounded, self.x[:, :1], self.starts[:, :1], initial_state=start)
+        early = self.starts.roll(-8, 0)[:, 1:]  # a start in a call's first steps raises the least bound
+        rnn = stateful(layers, window, bounded, self.x[:, :1], early, initial_state=start)
         self.plain = Model(rnn)
         self.expected = [self.plain.expected(self.x, self.target, at, self.starts) for at in SEGMENTS]
 

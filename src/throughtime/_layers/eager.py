@@ -27,16 +27,40 @@ def eager(function: _Function) -> _Function:
 
 @contextmanager
 def repeatable() -> Iterator[None]:
-    """In this block, compiled code keeps its saved tensors intact, so that its graph can be pulled many times.
+    """In this block, compiled code keeps its activations as eager code does, so that a window can pull through it.
 
-    The compiler makes separate code for calls under a watch, so code that does overwrite them never gets here.
+    By default it may overwrite them in its first backward pass, or recompute them there from weights that have since
+    changed. The compiler makes separate code for calls under a watch, so code that does either never gets here.
     """
-    config: Any = sys.modules.get("torch._functorch.config")
-    if config is None or not getattr(config, "donated_buffer", False):
-        yield
-        return
+    autograd: Any = sys.modules.get("torch._functorch.config")
+    inductor: Any = sys.modules.get("torch._inductor.config")
+    donates = getattr(autograd, "donated_buffer", False)
+    recomputes = getattr(inductor, "custom_partitioner_fn", True) is None
     try:
-        config.donated_buffer = False
+        if donates:
+            autograd.donated_buffer = False
+        if recomputes:
+            inductor.custom_partitioner_fn = _keeping_partitioner()
         yield
     finally:
-        config.donated_buffer = True
+        if donates:
+            autograd.donated_buffer = True
+        if recomputes:
+            inductor.custom_partitioner_fn = None
+
+
+@functools.cache
+def _keeping_partitioner() -> Any:
+    from torch._inductor.custom_graph_pass import CustomPartitionerFn
+
+    class Keeping(CustomPartitionerFn):
+        def __call__(self, gm: Any, joint_inputs: Any, **options: Any) -> Any:
+            from torch._functorch.partitioners import default_partition
+
+            options.pop("compiler", None)
+            return default_partition(gm, joint_inputs, **options)
+
+        def uuid(self) -> str:
+            return "throughtime keeps activations"
+
+    return Keeping()
