@@ -51,8 +51,8 @@ def refuse_shards(modules: Iterable[nn.Module]) -> None:
     sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     if sharded is not None and any(isinstance(part, sharded) for module in modules for part in module.modules()):
         raise RuntimeError(
-            "With starts or lengths, a layer is called as often as a rank's own masks need, so a layer that FSDP shards "
-            "on its own would hang. Shard the Stateful as a whole, and nothing inside it."
+            "With starts or lengths, a layer is called as often as a rank's own masks need, so a layer that FSDP "
+            "shards on its own would hang. Shard the Stateful as a whole, and nothing inside it."
         )
 
 
