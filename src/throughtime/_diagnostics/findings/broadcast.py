@@ -2,74 +2,116 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
 
 from ..observe import names
 from ..observe.graph import Backward
-from ..observe.ops import Op
+from ..observe.ops import Op, shape_of
 from ..observe.origins import Mark
 from ..observe.run import Check, Run
 from ..observe.sites import Site
+from ..report import Severity
 
 _LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss"})
+# These choose among the pairs, or weigh them, so the table of pairs was meant.
+_CHOOSING = frozenset({"softmax", "log_softmax", "logsumexp", "cross_entropy", "linear", "matmul", "triu", "tril"})
 
 
 @dataclass(frozen=True, eq=False)
 class _Broadcast(Mark):
     message: str
     sure: bool
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Table(Mark):
+    """A column met a vector of its length and became a table. That is a fault only if it is then used as a column."""
+
+    crosses_cuts: ClassVar[bool] = True
+    shape: tuple[int, ...]
 
 
 class LossBroadcasts(Check):
-    ops = _LOSSES | {"sub", "mul", "unsqueeze", "__getitem__"}
+    ops = _LOSSES | _CHOOSING | {"add", "sub", "mul", "unsqueeze", "__getitem__"}
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.marks: dict[Site, _Broadcast] = {}
         self.widening: set[Site] = set()  # operations that add an axis
+        self.intended: set[Site] = set()
+        self.tables = False  # whether there has been any
 
     def on_op(self, op: Op) -> None:
         if op.name in ("unsqueeze", "__getitem__"):
             if op.outputs and op.outputs[0].dim() > op.inputs[0].dim():
                 self.widening.add(op.site)
+        elif op.name in _CHOOSING:
+            for mark in op.sources[0].marked(_Broadcast) if self.marks and op.sources[0] else ():
+                if mark.shape == shape_of(op.inputs[0]) and not op.origin.direct:
+                    self.intended.add(mark.site)
+        elif len(op.inputs) > 1 and not op.inputs[0].is_nested:
+            a, b = op.inputs[:2]
+            if a.shape != b.shape:
+                if min(a.numel(), b.numel()) > 1 and (op.site.direct or op.name in _LOSSES):
+                    self._compare(op, a, b)
+            elif self.tables and (table := self._table(op, shape_of(a))):
+                self.intended.add(table.site)  # it meets a table that was made in another way
+
+    def _compare(self, op: Op, a: torch.Tensor, b: torch.Tensor) -> None:
+        rank = max(a.dim(), b.dim())
+        shape = tuple(map(max, *((1,) * (rank - side.dim()) + shape_of(side) for side in (a, b))))
+        if math.prod(shape) == min(a.numel(), b.numel()):
             return
-        if not op.graph or len(op.inputs) < 2 or op.inputs[0].is_nested or op.inputs[0].shape == op.inputs[1].shape:
-            return
-        a, b = op.inputs[:2]
-        pairs = 1
-        for sizes in zip([*a.shape[::-1], *[1] * b.dim()], [*b.shape[::-1], *[1] * a.dim()], strict=True):
-            pairs *= max(sizes)
-        if pairs == min(a.numel(), b.numel()) or min(a.numel(), b.numel()) == 1:
-            return
-        widened = False
-        if op.name not in _LOSSES:
+        compares = op.graph and op.name != "add" and a.requires_grad != b.requires_grad and not op.origin.direct
+        table, widened = self._table(op, shape), False
+        if op.name not in _LOSSES and not (table and compares and op.name == "sub"):
             # By hand, only a trailing axis of size 1 that was not put there for this purpose is suspect.
             longer, shorter = (a, b) if a.dim() > b.dim() else (b, a)
             known = op.source(longer)
             widened = known is not None and known.site in self.widening
-            on_purpose = known is not None and widened and known.site.line == op.site.line
-            weighted = op.origin.direct or not op.site.direct
-            if longer.shape != (*shorter.shape, 1) or on_purpose or weighted or a.requires_grad == b.requires_grad:
+            if longer.shape != (*shorter.shape, 1) or (known and widened and known.site.line == op.site.line):
                 return
-        if op.site not in self.marks:
+            if not compares:
+                op.origin.mark(_Table(op.site, shape))
+                self.tables = True
+                return
+        if not op.graph:
+            return
+        site = table.site if table else op.site
+        if site not in self.marks:
             first, second = names.quoted(self.run.name(a), "one side"), names.quoted(self.run.name(b), "the other side")
+            shapes = f"{first} has shape {list(a.shape)} and {second} {list(b.shape)}"
+            if table:
+                shapes = (
+                    f"this broadcasts {[*shape[:-2], shape[-1], 1]} with {[*shape[:-2], shape[-1]]}, so at "
+                    f"{op.site.line} {shapes}"
+                )
             message = (
-                f"In iteration {self.run.iteration}, {first} has shape {list(a.shape)} and {second} {list(b.shape)}. "
-                f"They are broadcast to {pairs} pairs, so predictions meet targets that are not theirs."
+                f"In iteration {self.run.iteration}, {shapes}. They are broadcast to {math.prod(shape)} pairs, so "
+                "predictions meet targets that are not theirs."
             )
-            self.marks[op.site] = _Broadcast(op.site, message, not widened)
-        op.origin.mark(self.marks[op.site])
+            self.marks[site] = _Broadcast(site, message, not widened, shape)
+        op.origin.mark(self.marks[site])
+
+    @staticmethod
+    def _table(op: Op, shape: tuple[int, ...]) -> _Table | None:
+        """The earlier broadcast that gave one side, and only that one, its shape."""
+        sides = [known.marked(_Table) if known else [] for known in op.sources[:2]]
+        for tensor, own, other in zip(op.inputs, sides, sides[::-1], strict=False):
+            if shape_of(tensor) == shape and not other:
+                return next((table for table in own if table.shape == shape), None)
+        return None
 
     def on_backward(self, backward: Backward) -> None:
         for mark in backward.loss.marked(_Broadcast):
-            fix = (
-                "Give both the same shape, with squeeze(-1) or unsqueeze(-1); if it is intended, say so with expand_as."
-            )
-            self.report(
-                "loss-broadcasts",
-                "warning" if mark.sure else "note",
-                mark.site.line,
-                mark.message,
-                fix,
-                ("gradient-fades-over-lags",),
-            )
+            if mark.site not in self.intended:
+                fix = "Give both the same shape, with squeeze(-1) or unsqueeze(-1); if intended, say so with expand_as."
+                severity: Severity = "warning" if mark.sure else "note"
+                self.report(
+                    "loss-broadcasts", severity, mark.site.line, mark.message, fix, ["gradient-fades-over-lags"]
+                )

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..observe import names, source
 from ..observe.graph import Backward
 from ..observe.ops import LEAVING, Op
-from ..observe.origins import Cut
+from ..observe.origins import Cut, Mark
 from ..observe.run import Check, Run
-from ..observe.sites import Line
-from ..observe.weights import Weight
+from ..observe.sites import Line, Site
+from ..observe.weights import Weight, gradient_norm
 from ..report import Severity
 
 _REWRAPPING = frozenset({"tensor", "as_tensor", "new_tensor", "nn.Parameter", "Variable"})
@@ -131,3 +131,46 @@ class CutPath(Check):
             return True
         unmatched = Counter(weight.shape for weight in starved) - Counter(weight.shape for weight in trained)
         return not unmatched and cut.line in self.feeding and cut.line not in self.computed_on
+
+
+@dataclass(frozen=True, eq=False)
+class _Flat(Mark):
+    """The value passed a step function, `how`, that comes after these weights."""
+
+    how: str
+    weights: int
+
+
+class FlatFunction(Check):
+    """Rounding keeps the graph, but its derivative is zero, so the weights before it get gradients of zero."""
+
+    ops = frozenset(name + suffix for name in ("round", "floor", "ceil", "trunc", "sign") for suffix in ("", "_"))
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.passes: dict[Site, tuple[_Flat, int]] = {}
+        self.moving = 0  # weights that have had a gradient by another path
+
+    def on_op(self, op: Op) -> None:
+        if op.graph and op.site.direct and not op.site.managed and op.origin.weights:
+            op.origin.mark(_Flat(op.site, op.name, op.origin.weights))
+
+    def on_backward_done(self, backward: Backward) -> None:
+        for mark in backward.loss.marked(_Flat) if backward.accumulates else ():
+            self.passes[mark.site] = mark, self.passes.get(mark.site, (mark, 0))[1] + 1
+            for weight in self.run.weights.among(mark.weights & ~self.moving):
+                self.moving |= weight.bit if gradient_norm([weight]) != 0 else 0
+
+    def on_end(self) -> None:
+        weights, explained = self.run.weights, self.moving
+        for mark, count in self.passes.values():
+            starved = sum(weight.bit for weight in weights.among(mark.weights & ~explained) if weight.trainers)
+            if starved and count > 1:
+                explained |= starved
+                message = (
+                    f"The derivative of `{mark.how}` is zero, so in {count} backward passes the gradients of "
+                    f"{weights.listed(starved)} were all zero."
+                )
+                fix = f"Leave it out, or let the gradient pass: x + (x.{mark.how.rstrip('_')}() - x).detach()."
+                consequences = ("gradient-fades-over-updates", "gradient-fades-over-lags")
+                self.report("gradient-cut", "warning", mark.site.line, message, fix, consequences)

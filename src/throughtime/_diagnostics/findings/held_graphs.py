@@ -194,7 +194,4 @@ class GraphHeld(Check):
 def _insertion(name: str, made: Site, used: Site) -> Line | None:
     """The line that fills a container: the nearest to the code that uses its items, if there are several."""
     container = name.partition("[")[0].rpartition(".")[2]
-    for near in (*reversed(used.lines), *reversed(made.lines)) if "[" in name else ():
-        if lines := source.insertions(near.file, container):
-            return min(lines, key=lambda line: abs(line.number - near.number))
-    return None
+    return source.insertion(container, (*reversed(used.lines), *reversed(made.lines))) if "[" in name else None

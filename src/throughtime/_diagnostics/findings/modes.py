@@ -152,8 +152,9 @@ class DropoutOff(Check):
                 if not value.training and any(module is modules[0] for module in value.modules())
             ]
         weights = 0
-        for owner in owners:
-            for parameter in owner.parameters():
+        # A layer that was put back in training mode, to adapt it alone, is not trained in eval mode.
+        for layer in (layer for owner in owners for layer in owner.modules() if not layer.training):
+            for parameter in layer.parameters(recurse=False):
                 weights |= run.weights.of(parameter).bit if parameter.requires_grad else 0
         name = run.full_name(modules[0])
         return _NoDropout(switched[0] if switched else op.site, name, rate, weights) if weights else None

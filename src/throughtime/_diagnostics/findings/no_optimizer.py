@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ..observe import names
-from ..observe.run import Check, Run, Update
-from ..observe.sites import Line
+from ..observe.graph import Backward
+from ..observe.run import Action, Check, Run, Update
+from ..observe.sites import Line, Site
 from ..observe.weights import Weight
 
 
@@ -13,19 +14,43 @@ class NoOptimizer(Check):
         super().__init__(run)
         self.last: Update | None = None
         self.alongside = 0  # weights that held a gradient during an update
+        self.reached = 0  # weights that a backward pass has given a gradient
+        self.fleeting = 0  # those made for this one pass, which may be gone before the update
+        self.inputs = 0  # loose parameters whose gradient the script reads, such as a perturbation
+        self.handed: set[tuple[int, ...]] = set()  # shapes of weights whose gradient came from elsewhere
+
+    def on_backward_done(self, backward: Backward) -> None:
+        if not backward.accumulates:
+            return
+        for weight in self.run.weights.among(backward.weights & ~self.reached if self.last else 0):
+            tensor = weight.tensor()
+            # Zeros that are wrapped anew for each batch are a blank start state.
+            if weight.created and weight.created[1] >= self.run.last_backward and tensor is not None and tensor.any():
+                self.fleeting |= weight.bit
+        self.reached |= backward.weights
+
+    def on_gradient(self, weight: Weight, action: Action, site: Site) -> None:
+        made = weight.created[0] if action == "read" and weight.created else None
+        if made and made.direct and not made.line.in_module and made.line.function != "__init__":
+            self.inputs |= weight.bit
 
     def on_update(self, update: Update) -> None:
         self.last = update
+        self.alongside |= self.fleeting
+        self.fleeting = 0
         for weight in self.run.weights.all:
             if weight.lasting and not weight.trainers and weight.grad is not None:
                 self.alongside |= weight.bit
+        unreached = self.run.weights.among(update.weights & ~self.reached)
+        self.handed.update(weight.shape for weight in unreached if weight.grad is not None)
 
     def on_end(self) -> None:
         if self.last is None:
             return
         groups: dict[tuple[Line, str, str], list[Weight]] = {}
-        for weight in self.run.weights.among(self.alongside):
-            if weight.gradients and not (weight.trainers or weight.written):
+        for weight in self.run.weights.among(self.alongside & ~self.inputs):
+            # A working copy, as in meta-learning, passes its gradients on to the weights that are trained.
+            if weight.gradients and not (weight.trainers or weight.written or weight.shape in self.handed):
                 groups.setdefault(self._cause(weight, self.last), []).append(weight)
         for (line, why, fix), weights in groups.items():
             message = (

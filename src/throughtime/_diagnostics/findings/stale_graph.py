@@ -57,7 +57,7 @@ class StaleGraph(Check):
                     self.fed_by[op.site] = known.site
                 if known.spent and tensor.requires_grad and (op.site, known.site) not in self.reuses:
                     self.reuses[op.site, known.site] = self._handover(op.site, known.spent.site, tensor)
-                    self._note_list(op.site, known, self.reuses[op.site, known.site][1])
+                    self._note_list(op.site, known, tensor)
             if op.name in _FILLING and op.site not in self.buffers:
                 self._note_buffer(op)
 
@@ -68,15 +68,17 @@ class StaleGraph(Check):
         local = (made.file, made.function) == (op.site.line.file, op.site.line.function)
         self.buffers[op.site] = made if local else op.site.line
 
-    def _note_list(self, site: Site, old: Origin, name: str | None) -> None:
+    def _note_list(self, site: Site, old: Origin, tensor: object) -> None:
         """A list that begins with an old tensor and ends with a new one from the same line was never emptied."""
-        if name is None or not name.endswith("[0]"):
-            return
         frames = self.run.frames()
-        items = next((value for found, value in names.visible(frames[::-1]) if found == name[:-3]), None)
-        last = self.run.lineage.peek(items[-1]) if type(items) is list else None
-        if last and last.site is old.site and not last.spent:
-            self.buffers[site] = source.binding(name[:-3].rpartition(".")[2], frames) or site.line
+        for name, items in names.visible(frames[::-1]):
+            last = self.run.lineage.peek(items[-1]) if type(items) is list and items and items[0] is tensor else None
+            if last and last.site is old.site and not last.spent:
+                owner, _, key = name.rpartition(".")
+                # A constructor is no place to empty an attribute, so that is shown where it is filled.
+                line = source.insertion(key, old.site.lines[::-1]) if owner else source.binding(key, frames)
+                self.buffers[site] = line or site.line
+                return
 
     def _handover(self, site: Site, backward: Site, tensor: object) -> tuple[Line, str | None]:
         """The outermost line of the loop that hands the old tensor on, and the name that it uses."""
@@ -137,7 +139,8 @@ class StaleGraph(Check):
             + (f"uses it again at {line}, history and all." if line else "goes through it again.")
         )
         again = {origin.site for origin in backward.fresh}
-        if user and line and any(origin.site in again for origin in backward.stale):
+        listed = user and user.site in self.buffers and user.op not in _FILLING
+        if user and line and (listed or any(origin.site in again for origin in backward.stale)):
             cause = self._carried(user, old, line, what)
         else:
             cause = self._not_carried(backward, user, old, what)
@@ -162,7 +165,7 @@ class StaleGraph(Check):
                 fix = f"Make {what} anew in each iteration, or detach it before it is refilled."
             else:
                 message = "A list is never emptied, so each loss is built on the results of earlier iterations too."
-                fix = "Start a new list in each iteration."
+                fix = "Empty the list after each update, or start a new one."
             return _Cause("buffer-reused", buffer, message, fix)
         siblings = [
             d for d in self.detaches if d.iteration == old.iteration and d.result.consumer and d.result.site.direct

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from torch import nn
+
 from ..observe.graph import Backward
 from ..observe.ops import CELLS, RECURRENT, Op, Recurrence, shape_of
 from ..observe.origins import Cut, Mark
 from ..observe.run import Check, Crash, Run
 from ..observe.sites import Line, Site
 
+_ATTENTION = "multi_head_attention_forward"
+_TRANSPOSE_FIX = "Swap the axes with transpose() or permute(), and reshape only after that."
 SWAP_FIX = "Give the layer batch_first={}, or swap the first two axes of its input with transpose(0, 1)."
 
 
@@ -28,10 +32,25 @@ class _Shuffled(Mark):
 
 @dataclass(frozen=True, eq=False)
 class _Batched(Mark):
-    """Samples were put together into this shape, by `what`."""
+    """Samples were put together by `what`. `shape` begins with their number and their length."""
 
     shape: tuple[int, ...]
     what: str
+
+
+@dataclass(frozen=True, eq=False)
+class _Reshaped(Mark):
+    """`how` gave two neighbouring axes each other's sizes, without moving any values."""
+
+    how: str
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def evidence(self, whose: str) -> str:
+        return (
+            f"This turns shape {list(self.before)} into {list(self.after)} {whose}. `{self.how}` keeps the order in "
+            "memory, so it mixes up what the two axes hold."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +64,12 @@ class _Layer(Mark):
 
 
 class AxesSwapped(Check):
-    ops = (RECURRENT - CELLS) | {"__getitem__", "stack", "view", "reshape", "randperm"}
+    ops = (RECURRENT - CELLS) | {"__getitem__", "stack", "view", "reshape", "randperm", "pad_sequence", _ATTENTION}
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.reshapes: dict[Site, tuple[int, ...]] = {}
         self.streams: set[Site] = set()  # layers that carry their state on: a loader may be cutting time into windows
+        self.agreeing: set[Site] = set()  # layers that have had a batch of samples along their batch axis
         self.found: dict[Site, _Swapped] = {}
         self.failure: tuple[tuple[object, ...], _Layer] | None = None
 
@@ -62,6 +81,15 @@ class AxesSwapped(Check):
         shape = shape_of(op.outputs[0])
         if op.name in RECURRENT:
             self._layer(op, shape)
+        elif op.name == _ATTENTION:
+            if op.graph and len(shape) == 3 and min(shape[:2]) > 1:  # it gets (steps, batch, features) in any case
+                layer = next((m for m in self.run.modules() if isinstance(m, nn.MultiheadAttention)), None)
+                if layer is not None:
+                    line = self.run.made(layer.out_proj.weight, op.site)
+                    self._check_batching(op, op.inputs[0], shape[0], shape[1], line, layer.batch_first)
+        elif op.name == "pad_sequence":
+            samples_first = op.argument(1, "batch_first", False)
+            op.origin.mark(_Batched(op.site, shape if samples_first else shape[1::-1], "`pad_sequence`"))
         elif op.name == "randperm":
             op.origin.mark(_Shuffled(op.site))
         elif op.name == "stack":
@@ -69,10 +97,23 @@ class AxesSwapped(Check):
                 op.origin.mark(_Batched(op.site, shape, "The DataLoader"))
         elif op.name == "__getitem__":
             self._index(op, shape)
-        elif len(shape) == 3 and shape[0] != shape[1] and min(shape[:2]) > 1:
-            before = shape_of(op.inputs[0])
-            if before[:2] == shape[1::-1]:
-                self.reshapes[op.site] = before
+        else:
+            self._reshape(op, shape)
+
+    def _reshape(self, op: Op, after: tuple[int, ...]) -> None:
+        known, before = op.sources[0], shape_of(op.inputs[0])
+        if len(before) != 3 or after == before:
+            return
+        a, b, c = before
+        leading = a != b and min(a, b) > 1 and after in ((b, a, c), (b, a * c))
+        if not (leading or (after == (a, c, b) and min(b, c) > 1)):
+            return
+        mark = _Reshaped(op.site, op.name, before, after)
+        op.origin.mark(mark)
+        for layer in known.marked(_Layer) if known and leading and not known.marked(_Swapped) else ():
+            if known and (known.site is layer.site or (a, b) == layer.shape):
+                evidence = mark.evidence(f"after the layer at {layer.site.line}")
+                op.origin.mark(_Swapped(op.site, op.site.line, evidence, _TRANSPOSE_FIX))
 
     def _layer(self, op: Op, shape: tuple[int, ...]) -> None:
         call = Recurrence.of(op)
@@ -81,22 +122,30 @@ class AxesSwapped(Check):
         steps, batch, known = shape[call.time], shape[1 - call.time], op.source(call.x)
         line = self.run.made(call.weight, op.site)
         op.origin.mark(_Layer(op.site, line, call.time, shape[:2], shape[:2] == op.outputs[1].shape[:2]))
-        if known and known.site in self.reshapes and known.op in ("view", "reshape"):
-            evidence = (
-                f"This turns shape {list(self.reshapes[known.site])} into {list(call.x.shape)} for the layer at "
-                f"{op.site.line}. `{known.op}` keeps the order in memory, so it mixes the sequences with each other."
-            )
-            op.origin.mark(_Swapped(op.site, known.site.line, evidence, "Swap the axes with transpose(0, 1)."))
+        for reshaped in known.marked(_Reshaped) if known else ():
+            if reshaped.after == shape_of(call.x):
+                evidence = reshaped.evidence(f"for the layer at {op.site.line}")
+                op.origin.mark(_Swapped(reshaped.site, reshaped.site.line, evidence, _TRANSPOSE_FIX))
         state = op.source(call.state[0])
         if state and (state.spent or any(state.marked(Cut))):
             self.streams.add(op.site)
+        self._check_batching(op, call.x, steps, batch, line, bool(call.time))
+
+    def _check_batching(self, op: Op, x: object, steps: int, batch: int, line: Line, batch_first: bool) -> None:
+        known = op.source(x)
         for batched in known.marked(_Batched) if known and steps != batch else ():
-            if batched.shape[:2] == (steps, batch):
+            samples, length = batched.shape[:2]
+            if len(batched.shape) > 3 and batched.shape[2] == samples:
+                continue  # each sample may be a batch of sequences itself
+            if samples == batch:
+                self.agreeing.add(op.site)
+            # The sequences may have been shortened since, as inputs are that leave out the last token.
+            elif samples == steps != length and batch <= length:
                 evidence = (
-                    f"{batched.what} gives batches of {steps} samples with {batch} steps each, but the layer at "
-                    f"{op.site.line} runs along the {steps} samples as if they were time."
+                    f"{batched.what} gives batches of {samples} samples with {length} steps each, but the layer at "
+                    f"{op.site.line} runs along the {samples} samples as if they were time."
                 )
-                op.origin.mark(_Swapped(op.site, line, evidence, SWAP_FIX.format(not call.time), by_batching=True))
+                op.origin.mark(_Swapped(op.site, line, evidence, SWAP_FIX.format(not batch_first), by_batching=True))
 
     def _index(self, op: Op, result: tuple[int, ...]) -> None:
         known, shape = op.sources[0], shape_of(op.inputs[0])
@@ -144,6 +193,6 @@ class AxesSwapped(Check):
 
     def on_end(self) -> None:
         for site, mark in self.found.items():
-            if not (mark.by_batching and site in self.streams):
+            if not (mark.by_batching and site in self.streams | self.agreeing):
                 consequences = ("loss-broadcasts", "gradient-fades-over-lags")
                 self.report("axes-swapped", "warning", mark.line, mark.evidence, mark.fix, consequences)

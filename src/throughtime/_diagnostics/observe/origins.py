@@ -56,7 +56,7 @@ class Mark:
     site: Site
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> object:
         return type(self), self.site
 
     def merge(self, other: Any) -> Mark:

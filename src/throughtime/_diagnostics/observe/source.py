@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from .sites import Line
@@ -171,7 +171,7 @@ def binding(name: str, frames: list[FrameType]) -> Line | None:
     return None
 
 
-def insertions(file: str, name: str) -> list[Line]:
+def _insertions(file: str, name: str) -> list[Line]:
     """The lines that add to a container, in order."""
     found = set()
     for node in ast.walk(_tree(file)):
@@ -186,3 +186,11 @@ def insertions(file: str, name: str) -> list[Line]:
         if _last_name(container) == name:
             found.add(node.lineno)
     return [Line(file, number) for number in sorted(found)]
+
+
+def insertion(name: str, places: Iterable[Line]) -> Line | None:
+    """The line that adds to a container, nearest to the first of some places whose file has one."""
+    for near in places:
+        if lines := _insertions(near.file, name):
+            return min(lines, key=lambda line: abs(line.number - near.number))
+    return None
