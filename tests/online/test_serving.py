@@ -1,5 +1,6 @@
 """Bad data, bad calls, interruptions, and changes that the user makes between calls."""
 
+import functools
 import os
 import signal
 import threading
@@ -175,9 +176,30 @@ def hook_weight(rnn, head, optimizer):
     rnn.weight_hh_l0.register_hook(torch.neg)
 
 
-@pytest.mark.parametrize(
-    "edit", [scale_through_data, replace_data, transpose_data, freeze, raise_lr, clear_moments, hook_head, hook_weight]
-)
+def wrap_step(rnn, head, optimizer):
+    inner = optimizer.step
+
+    @functools.wraps(inner)
+    def step():
+        head.bias.grad = None
+        inner()
+
+    optimizer.step = step
+
+
+def schedule(rnn, head, optimizer):
+    optim.lr_scheduler.ConstantLR(optimizer, 0.5)
+
+
+def schedule_and_wrap(*parts):
+    schedule(*parts)
+    wrap_step(*parts)
+
+
+KEEP_COMPILED = [scale_through_data, replace_data, freeze, raise_lr, clear_moments, hook_head, schedule]
+
+
+@pytest.mark.parametrize("edit", [*KEEP_COMPILED, transpose_data, hook_weight, wrap_step, schedule_and_wrap])
 def test_edits_between_calls_are_seen_even_with_labels_waiting(edit):
     rnn, head = model()
     by_hand = ByHand(rnn, head, 4, lambda w: optim.Adam(w, 0.01))
@@ -192,7 +214,13 @@ def test_edits_between_calls_are_seen_even_with_labels_waiting(edit):
             learner.update(y[t - 2 : t - 1])
             by_hand.update(y[t - 2])
     assert_near(weights(rnn, head), weights(by_hand.rnn, by_hand.head))
-    assert learner.compiled == (edit not in (transpose_data, hook_weight))
+    assert learner.compiled == (edit in KEEP_COMPILED)
+
+
+@pytest.mark.parametrize("name", ["lr", "loss", "clip", "backend", "layers", "head", "window"])
+def test_setting_an_argument_that_would_be_ignored_is_an_error(name):
+    with pytest.raises(AttributeError, match=f"{name} is fixed"):
+        setattr(tt.OnlineLearner(*model(), window=4), name, 1)
 
 
 def test_a_weight_that_is_replaced_goes_on_learning(learner_of, loop):

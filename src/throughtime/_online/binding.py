@@ -95,6 +95,9 @@ def bind(recipe: Recipe) -> Binding | None:
 
 def _is_watched(optimizer: Any) -> bool:
     """Whether skipping ``optimizer.step`` could be noticed."""
+    step = optimizer.__dict__.get("step")
+    if step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step:
+        return True  # a wrapper of the user's: a scheduler's goes straight to the class's method
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(own or optimizers._global_optimizer_pre_hooks or optimizers._global_optimizer_post_hooks)
 

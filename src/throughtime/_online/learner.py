@@ -21,6 +21,12 @@ from .losses import Loss, check_loss
 from .ordinary import Ordinary
 from .recipe import DEFAULT_LR, LABELLED, OVERFLOWS, SKIPPED, STEPS, UPDATES, Loop, Recipe, Stream, make_optimizer
 
+_FIXED = {
+    "lr": 'Set learner.optimizer.param_groups[0]["lr"], or use a scheduler.',
+    **dict.fromkeys(("loss", "clip", "backend"), "Make another learner, and load this one's state_dict() into it."),
+    **dict.fromkeys(("layers", "head", "window"), "Make another learner, with optimizer=learner.optimizer if it fits."),
+}
+
 
 class OnlineLearner:
     """Learns from a stream as it goes by: at each step it predicts, then updates, with a gradient over `window` steps.
@@ -250,6 +256,11 @@ class OnlineLearner:
                 self._loop = loop = Compiled(recipe, binding, loop.export(), batch)
         self._fingerprint = fingerprint(recipe)  # binding may have made the optimizer's state
         return loop
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and "_lock" in vars(self):
+            raise AttributeError(f"{name} is fixed when an OnlineLearner is made. {_FIXED[name]}")
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
