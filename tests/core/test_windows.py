@@ -110,19 +110,28 @@ def test_the_history_does_not_grow_and_owns_its_inputs(name, window, every):
 
 
 class Unfoldable(zoo.Gated):
-    """Each of these gives another answer, or none, when many steps are run as the rows of one."""
+    """Each of these gives another answer or gradient, or none, when many steps are run as the rows of one."""
 
     def __init__(self, how):
         super().__init__()
         self.how, self.context = how, nn.Parameter(torch.randn(2, 3))
+        self.gate = nn.Parameter(torch.zeros(3))
 
     def forward(self, x_t, state):
+        if self.how == "closed gate":
+            return super().forward(x_t + self.gate * x_t.mean(0), state)
+        if self.how == "branch":
+            return super().forward(x_t * (1 + self.gate) if x_t.max() > 1.5 else x_t, state)
+        if self.how == "backward only":
+            y_t, state = super().forward(x_t, state)
+            scaled = y_t / y_t.detach().abs().max()
+            return y_t.detach() + (scaled - scaled.detach()), state
         if self.how == "dropout":
             return super().forward(nn.functional.dropout(x_t, 0.3) + 1, state)
         return super().forward(x_t - 0.5 * x_t.mean(0) if self.how == "mixes" else x_t + self.context, state)
 
 
-@pytest.mark.parametrize("how", ["dropout", "mixes", "sized"])
+@pytest.mark.parametrize("how", ["dropout", "mixes", "sized", "closed gate", "branch", "backward only"])
 def test_a_cell_that_cannot_be_folded_gets_the_gradient_of_single_steps(how):
     cell, x, found = Unfoldable(how).double(), torch.randn(9, 2, 3, dtype=torch.float64), []
     for every in (1, 9):
