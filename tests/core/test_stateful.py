@@ -116,6 +116,18 @@ def test_a_state_once_read_never_changes(window):
     assert rnn.state.flatten().tolist() == [0, 6]
 
 
+@pytest.mark.parametrize("how", ["set", "written"])
+def test_a_row_that_waits_to_start_still_does_unless_it_is_given_a_state(how):
+    rnn = tt.Stateful(tt.Cell(lambda x_t, h: h + x_t, lambda h: h, init=torch.ones_like))
+    rnn(torch.ones(2, 3, 1))
+    rnn.reset([1, 2])
+    state = rnn.state if how == "written" else rnn.state.clone()
+    state[2] = 7
+    if how == "set":
+        rnn.state = state
+    assert rnn.step(torch.zeros(3, 1)).flatten().tolist() == [3, 1, 7]
+
+
 def test_writing_to_the_state_is_setting_it():
     ours, expected = (tt.Stateful(zoo.make("gru"), window=tt.Sliding(4)) for _ in range(2))
     x = series(6)

@@ -126,8 +126,12 @@ class _Attach(torch.autograd.Function):
         return None, *(None if gradient is None else next(tied) for gradient in gradients)
 
 
-# `Function.apply` only adds support for torch.func, which every caller has refused, and costs as much as a small step.
-_apply = super(torch.autograd.Function, _Attach).apply
+def bare_apply(function: Any) -> Callable[..., tuple[Tensor, ...]]:
+    """`Function.apply` without its support for torch.func, which callers rule out, and which costs a small step."""
+    return super(torch.autograd.Function, function).apply
+
+
+_apply = bare_apply(_Attach)
 
 
 def _no_second_derivative(what: str) -> Cotangents:

@@ -56,8 +56,10 @@ def cost_of(
 ) -> tuple[Cost, int]:
     """The cost of the layer's steps, and the bytes of a checkpoint."""
     cost, checkpoint = budget.measure(job_of(layer, x, state, masks), lasting)
-    if not masks.blank:  # a step with a start or padding keeps copies of its state, and may be evaluated twice
-        cost = Cost(cost.fixed, 2 * cost.step, 2 * cost.bookkeeping)
+    if not masks.blank and not lasting:
+        # A step with a start or padding keeps copies of its state, and may be evaluated twice. That shortens the
+        # pieces, but must not refuse, in mid-training, a bound that the calls before have met.
+        cost = replace(cost, bookkeeping=cost.step + 2 * cost.bookkeeping)
     return cost, checkpoint
 
 

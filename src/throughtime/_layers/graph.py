@@ -4,7 +4,7 @@ Whatever the function uses is found from the graph itself, so closures and tied 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,7 +57,10 @@ class Graph:
             _at_work.append(None)
             for table, _ in hooks:
                 table.clear()
-            with repeatable() if self.compiled else nullcontext():
+            if self.compiled:  # the compiler's settings reach a backward pass only through `autograd.grad`
+                with repeatable():
+                    found = iter(torch.autograd.grad(outputs, wanted, given, retain or self.shared, allow_unused=True))
+            else:
                 found = iter(_run_backward(outputs, given, retain or self.shared, False, wanted, True, False))
         finally:
             for table, before in hooks:
@@ -145,7 +148,7 @@ def _guarded(tensors: list[Tensor]) -> tuple[list[Tensor | None], Node | None]:
     wanted = [as_leaf(tensor, True) for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
     if not wanted:
         return [None] * len(tensors), None
-    aliases = leaves(torch._C._functions.DelayedError(ESCAPED, len(wanted))(*wanted))  # type: ignore[attr-defined]
+    aliases = leaves(torch._C._functions.DelayedError(ESCAPED, len(wanted))(*wanted))
     supply = iter(aliases)
     return [next(supply) if tensor.requires_grad else None for tensor in tensors], aliases[0].grad_fn
 

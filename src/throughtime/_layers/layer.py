@@ -186,5 +186,5 @@ def device_of(modules: Iterable[nn.Module]) -> torch.device | None:
 def foreign_history() -> ValueError:
     return ValueError(
         "The window's history was recorded by other layers than these: a layer was swapped, or a stock layer gained or "
-        "lost a hook or parametrization. Call rnn.reset(), or keep the state alone with rnn.state = rnn.state."
+        "lost a hook or parametrization. Call reset(); a Stateful can also keep its state: rnn.state = rnn.state."
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import fused, native, plain
-from .attach import is_batched, transformed
+from .attach import bare_apply, is_batched, transformed
 from .eager import eager
 from .engine import Engine, Pulled, Shape, State
 from .masks import Masks
@@ -101,12 +101,13 @@ class Stack:
         if not grad or not any(tensor.requires_grad for tensor in tensors):
             tape = self.new_tape(len(x), x.shape[1]) if engine is PLAIN else None
             return self.forward(engine, x, state, masks, initial, noise, tape, every)
+        job = (self, engine, masks, noise, every, initial is not None)
         if watch is None:
-            y, *after = _Steps.apply((self, engine, masks, noise, every, initial is not None), *tensors)
+            y, *after = _apply(job, *tensors)
         else:
             tensors = [localise(tensor) for tensor in tensors]
             with torch._C.DisableTorchFunction():
-                y, *after = _Steps.apply((self, engine, masks, noise, every, initial is not None), *tensors)
+                y, *after = _apply(job, *tensors)
                 watch.saw_made((y, after))
         return y, tuple(after)
 
@@ -177,6 +178,9 @@ class _Steps(torch.autograd.Function):
         found = pull(ctx.engine, ctx.shape, weights, tape, cotangents[0], cotangents[1:], None, need_dx, need_dweights)
         dinitial = found.dinitial if ctx.has_initial else ()
         return None, found.dx, *found.dstate, *dinitial, *(found.dweights or (None,) * len(weights))
+
+
+_apply = bare_apply(_Steps)
 
 
 def _by_autograd(

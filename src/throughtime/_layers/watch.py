@@ -106,7 +106,7 @@ class Watch(TorchFunctionMode):
     def stand_in(self, value: Any) -> Any:
         """To be called with torch functions disabled."""
         if isinstance(value, Tensor):
-            node = value.grad_fn
+            node: Any = value.grad_fn
             if node is None or (self.made(node) and id(value) not in _context.known) or PRIVATE in node.metadata:
                 return value
             if id(value) not in self.stand_ins:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from .._layers.attach import refuse_transforms
-from .._layers.bounded import cost_of, run_within
+from .._layers.bounded import cost_of, job_of, run_within
 from .._layers.layer import Layer, States, Trace, moved, pieces_of
 from .._layers.masks import Masks
 from .._memory.budget import parse_count, require
@@ -89,7 +89,8 @@ class Overlap(Window):
         recorded = cost_of(core, call.x, state[: len(core.modules)], call.masks, call.budget, lasting=True)[0]
         reserved = recorded.of(2 * self.steps)
         if core is not call.layer:
-            reserved += cost_of(call.layer, call.x, state, call.masks, call.budget)[0].of(min(call.steps, self.steps))
+            whole = call.budget.measure(job_of(call.layer, call.x, state, call.masks))[0]
+            reserved += whole.of(min(call.steps, self.steps))
         if call.steps <= self.steps:
             require(call.budget.memory, reserved, f"the history of {self}")
         return reserved

@@ -44,6 +44,7 @@ class Shortcut(NamedTuple):
     history: StockTrace | None
     segment: Segment | None
     age: int
+    calls: int
     past: Any
 
     @staticmethod
@@ -69,14 +70,14 @@ class Shortcut(NamedTuple):
         given = _Given(layer, Prepared(shape, weights, batch), batch, reach, stream.signature, tables)
         history: Any = carry.history
         state = torch.stack(layer.join(carry.state, batch))
-        return Shortcut(given, state, history, stream.segment, carry.age, stream.past)
+        return Shortcut(given, state, history, stream.segment, carry.age, stream.calls, stream.past)
 
     def stream(self) -> Stream:
         given = self.given
         with torch.inference_mode(False), torch.enable_grad():
             state = given.layer.returned(tuple(part.clone() for part in self.state))
         carry = Carry(state, self.history, self.age)
-        return Stream(carry, given.batch, None, 0, None, given.signature, self.segment, self.age, self.past)
+        return Stream(carry, given.batch, None, 0, None, given.signature, self.segment, self.calls, self.past)
 
     def step(
         self, modules: Sequence[Any], x: Any, axes: tuple[int, ...], cuts: bool
@@ -100,11 +101,11 @@ class Shortcut(NamedTuple):
             return None
         y = x.new_empty(*axes, shape.hidden)
         if reach is None:
-            return y, Shortcut(given, prepared.forward(x, self.state, y, None, 0), None, None, 0, None)
+            return y, Shortcut(given, prepared.forward(x, self.state, y, None, 0), None, None, 0, 0, None)
 
-        segment, age, past = self.segment, self.age, self.past
+        segment, age, calls, past = self[3:]
         if segment is None or segment.reached:
-            segment, age, past = Segment(), 0, self.history
+            segment, age, calls, past = Segment(), 0, 0, self.history
         trace = StockTrace.extended(layer, self.history, 1, batch, reach)
         after = prepared.forward(x, self.state, y, trace.buffer.tape, trace.stop - 1)
 
@@ -119,7 +120,9 @@ class Shortcut(NamedTuple):
         y, after = attach((y, after), prepared.weights, pull, "a window")
         if cuts and (node := y.grad_fn) is not None:
             node.register_prehook(segment)
-        return y, Shortcut(given, after, trace.kept(reach) if reach else None, segment, age + 1, past)
+        return y, Shortcut(
+            given, after, trace.kept(reach) if reach else None, segment, age + 1, calls + y.requires_grad, past
+        )
 
 
 def _elsewhere() -> bool:

@@ -44,6 +44,13 @@ def restore(model: nn.Module, snapshot: Mapping[str, Tensor] | str | os.PathLike
 
     A snapshot that is damaged, newer than this library, or from other layers or another window is refused with a
     ``ValueError``, and nothing changes.
+
+    Example:
+        >>> rnn, other = tt.Stateful(nn.GRU(1, 8)), tt.Stateful(nn.GRU(1, 8))
+        >>> y = rnn(torch.randn(20, 2, 1))
+        >>> tt.restore(other, tt.snapshot(rnn))
+        >>> torch.equal(other.state, rnn.state)
+        True
     """
     parts, what = statefuls(model), "snapshot"
     if isinstance(snapshot, str | os.PathLike):
@@ -53,7 +60,7 @@ def restore(model: nn.Module, snapshot: Mapping[str, Tensor] | str | os.PathLike
                 snapshot = torch.load(file, map_location="cpu", weights_only=True)
             except Exception as error:
                 raise ValueError(f"This {what} is damaged, or holds more than tensors.") from error
-    saved = decode(snapshot, VERSION, what)  # type: ignore[arg-type]
+    saved = decode(snapshot, VERSION, what)
     if saved.keys() != parts.keys():
         raise ValueError(f"This {what} has streams named {sorted(saved)}, but the model has {sorted(parts)}.")
     streams = {}

@@ -137,9 +137,10 @@ class Stateful(nn.Module):
     @state.setter
     def state(self, value: Nest) -> None:
         states = states_of(value, self._listed(), self._many, "the state")
-        batch = batch_size(self._layer(1), states, "the state")
+        layer = self._layer(1)
+        batch = batch_size(layer, states, "the state")
         with torch.inference_mode(False), torch.enable_grad():
-            stream = Stream(Carry(tree_map(Tensor.clone, states)), batch, segment=Segment())
+            stream = self._current().given(layer, tree_map(Tensor.clone, states), batch, None)
         self._commit(stream)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -202,7 +203,11 @@ class Stateful(nn.Module):
     def _short(self, x: Nest, timed: bool) -> Tensor | None:
         """The output, if a shortcut can take this step."""
         held = self._stream
-        if type(held) is not Shortcut or held.age + 1 >= LONG_SEGMENT or self.backend != held.given.layer.stack.backend:
+        if (
+            type(held) is not Shortcut
+            or held.calls + 1 == LONG_SEGMENT
+            or self.backend != held.given.layer.stack.backend
+        ):
             return None
         batch = held.given.batch
         axes = (batch,) if not timed else (batch, 1) if self.batch_first else (1, batch)
@@ -274,7 +279,7 @@ class Stateful(nn.Module):
         if stream.segment is not None and stream.segment.reached:
             stream = stream.cut()
         if self._read and any(leaf._version != version for leaf, version in self._read):
-            stream = Stream(Carry(stream.carry.state), stream.batch, None, segment=stream.segment or Segment())
+            stream = stream.given(self._layer(1), stream.carry.state, stream.batch, stream.segment)
         return stream
 
     def _commit(self, stream: Stream | Shortcut) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._layers.layer import Layer, States, Trace, moved
 from .._layers.masks import Masks, select
 from .._layers.rows import widened
-from .._nest import Nest, copied, detached, leaves
+from .._nest import Nest, copied, describe, detached, leaves
 from .window import Carry
 
 
@@ -79,6 +79,17 @@ class Stream(NamedTuple):
         history = None if stored is None else core.adopt(stored, need_dx)
         past = self.past if self.carry.age else history
         return self._replace(carry=self.carry._replace(history=history), stored=None, signature=signature, past=past)
+
+    def given(self, layer: Layer, state: States, batch: int | None, segment: Segment | None) -> "Stream":
+        """The stream from a state that was set or written to. Rows that wait to start still do, if left alone."""
+        pending = self.pending if batch == self.batch and describe(state) == describe(self.carry.state) else None
+        if pending is not None:
+            shown = restarted(layer, state, pending)
+            for same in leaves(
+                layer.map_rows(lambda dim, a, b: (a == b).movedim(dim, 0).reshape(batch, -1).all(1), state, shown)
+            ):
+                pending = pending & same.cpu()
+        return Stream(Carry(state), batch, pending, segment=segment or Segment())
 
     def starting(self, masks: Masks, steps: int) -> tuple[Masks, Tensor | None]:
         """The masks with the pending rows' starts, and the rows that are pending after these steps."""
