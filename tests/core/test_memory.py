@@ -7,6 +7,7 @@ import oracle
 import pytest
 import torch
 import zoo
+from ecosystem.modes import tighten
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -95,6 +96,17 @@ def test_a_retained_graph_can_be_pulled_twice_and_a_freed_one_cannot(window):
     oracle.close(torch.autograd.grad(loss, weights, retain_graph=True), torch.autograd.grad(loss, weights))
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
+
+
+@pytest.mark.parametrize("window", [None, tt.Overlap(3), tt.Sliding(3)], ids=str)
+@pytest.mark.parametrize("name", ["lstm", "cell"])
+def test_a_stream_that_met_its_bound_meets_it_in_shorter_calls_and_with_masks(name, window):
+    rnn, x = tt.Stateful(zoo.make(name), window=window), torch.randn(7, 2, zoo.INPUTS, dtype=torch.float64)
+    tighten(rnn, x)
+    expected = copy.deepcopy(rnn)
+    expected.memory = None
+    for piece, masks in [(x, {}), (x, {"starts": torch.eye(7, 2), "lengths": [7, 3]}), (x[:2], {}), (x[:1], {})]:
+        oracle.close(*(torch.autograd.grad(m(piece, **masks).sum(), list(m.parameters())) for m in (rnn, expected)))
 
 
 def test_an_input_may_stay_in_a_file(tmp_path):

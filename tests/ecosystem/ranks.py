@@ -57,6 +57,12 @@ def agree(model, expected):
     model.zero_grad()
 
 
+def roomy(model):
+    """For calls of other shapes than those that the bound was fitted to."""
+    model.rnn.memory = model.rnn.memory and 3 * model.rnn.memory // 2
+    return model
+
+
 def in_calls(model, case, at):
     edges = [at.start, at.start + 1, at.start + 5, at.stop]
     return sum(model(*case.own(slice(*edges[i : i + 2]))) for i in range(3))
@@ -77,7 +83,7 @@ def ddp_no_sync(case):
 
 
 def ddp_many_calls(case):
-    model = DDP(case.model())
+    model = DDP(roomy(case.model()))
     case.segments(model, lambda at: in_calls(model, case, at))
 
 
@@ -91,8 +97,7 @@ def ddp_of_the_parts(case):
 def ddp_uneven_sequences(case):
     """One rank gets items that are all padding."""
     sequences = [(torch.randn(n, zoo.INPUTS), torch.randn(n, 2)) for n in (15, 2, 3, 1, 2)]
-    model = DDP(case.model())
-    model.module.rnn.memory = case.plain.rnn.memory and 3 * case.plain.rnn.memory // 2
+    model = DDP(roomy(case.model()))
     joined = list(tt.StreamLoader(sequences, 2 * RANKS, 7, world_size=1))
     x, target, starts, real = (torch.cat(p) for p in zip(*((*i.data, i.starts, i.mask) for i in joined), strict=True))
     assert not real[7:].view(-1, RANKS, 2).any(0).any(1).all()

@@ -30,17 +30,19 @@ class Budget:
         refuse_transforms("A memory bound")
         parts = [part for module in job.modules for part in module.modules()]
         key = (
-            (lasting, min(job.grid.count, 2), torch.is_grad_enabled(), job.device, autocast_dtype(job.device)),
+            (lasting, torch.is_grad_enabled(), job.device, autocast_dtype(job.device)),
             *((leaf.shape[len(job.grid.shape) :], leaf.dtype, leaf.requires_grad) for leaf in leaves(job.x)),
             *(leaf.shape for leaf in leaves(job.state)),
             *((id(part), part.training) for part in parts),
             *((p.dtype, p.requires_grad) for part in parts for p in part.parameters(False)),
         )
-        if key not in self._costs:
+        # A trial of one step counts all that is needed once as that step's, so a longer trial serves where there is one.
+        trials = [(2, *key), (min(job.grid.count, 2), *key)]
+        if not any(trial in self._costs for trial in trials):
             if len(self._costs) >= 32:
                 self._costs.clear()
-            self._costs[key] = job.measure(lasting)
-        return self._costs[key]
+            self._costs[trials[1]] = job.measure(lasting)
+        return next(self._costs[trial] for trial in trials if trial in self._costs)
 
 
 def job_of(layer: Layer, x: Nest, state: States, masks: Masks) -> Job:
