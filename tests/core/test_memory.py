@@ -105,7 +105,8 @@ def test_a_stream_that_met_its_bound_meets_it_in_shorter_calls_and_with_masks(na
     tighten(rnn, x)
     expected = copy.deepcopy(rnn)
     expected.memory = None
-    for piece, masks in [(x, {}), (x, {"starts": torch.eye(7, 2), "lengths": [7, 3]}), (x[:2], {}), (x[:1], {})]:
+    masked = {"starts": torch.eye(7, 2), "lengths": [7, 3]}
+    for piece, masks in [(x, {}), (x, {}), (x, masked), (x[:2], {}), (x[:1], {})]:
         oracle.close(*(torch.autograd.grad(m(piece, **masks).sum(), list(m.parameters())) for m in (rnn, expected)))
 
 
