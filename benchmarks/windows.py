@@ -1,4 +1,4 @@
-"""Windows against the fastest hand-written PyTorch forms, and the cost of a single step.
+"""Windows against the fastest hand-written PyTorch forms.
 
 Run: python benchmarks/windows.py
 """
@@ -26,6 +26,17 @@ def trainer(*modules):
     return update
 
 
+class Idle(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, *weights):
+        ctx.weights = weights
+        return torch.zeros(1, 32)
+
+    @staticmethod
+    def backward(ctx, _):
+        return tuple(map(torch.zeros_like, ctx.weights))
+
+
 def own_loop(window, target):
     stream = torch.randn(1000, 2, 1, 1)
 
@@ -48,13 +59,19 @@ def own_loop(window, target):
             y = lstm(torch.stack(tuple(recent)), (state[0][None], state[1][None]))[0]
             yield update(head(y[-1]), y_t)
 
-    loops = ours(), rerun()
+    def rest():
+        lstm, head = nn.LSTM(1, 32), nn.Linear(32, 1)
+        update, weights = trainer(lstm, head), list(lstm.parameters())
+        for _, y_t in itertools.cycle(stream):
+            yield update(head(Idle.apply(*weights)), y_t)
+
+    loops = ours(), rerun(), rest()
     for loop in loops:
         deque(itertools.islice(loop, window), 0)
-    times = in_turn(*(loop.__next__ for loop in loops), seconds=2)
-    return speedup(
-        f"Own loop, `Sliding({window})`, LSTM 32, batch 1, Adam, an update", *times, "`nn.LSTM` re-run", target
-    )
+    own, peer, least = in_turn(*(loop.__next__ for loop in loops), seconds=10)
+    work = f"Own loop, `Sliding({window})`, LSTM 32, batch 1, Adam, an update"
+    yield speedup(work, own, peer, "`nn.LSTM` re-run", target)
+    yield speedup("That loop's ceiling: with a layer that computes nothing", least, peer, "`nn.LSTM` re-run")
 
 
 def many_steps(steps=512, window=32, batch=4, size=64):
@@ -135,29 +152,15 @@ def overlap(before=50, every=10, batch=32):
     for loop in loops:
         deque(itertools.islice(loop, 10), 0)
     work = f"`Overlap({before})`, {every} steps an update, LSTM 2×64, batch {batch}"
-    return speedup(work, *in_turn(*(loop.__next__ for loop in loops), seconds=2), "`nn.LSTM` re-run", "2×")
-
-
-def serving():
-    cell, x_t = nn.LSTMCell(1, 32), torch.randn(1, 1)
-    rnn, state = tt.Stateful(cell), None
-
-    def bare():
-        nonlocal state
-        state = cell(x_t, state)
-
-    with torch.no_grad():
-        times = in_turn(lambda: rnn.step(x_t), bare)
-    return speedup("`step` under `no_grad`, LSTM 32, batch 1", *times, "bare `nn.LSTMCell`", "aim 1×")
+    return speedup(work, *in_turn(*(loop.__next__ for loop in loops), seconds=10), "`nn.LSTM` re-run", "2×")
 
 
 def rows():
     torch.manual_seed(0)
-    yield own_loop(10, "1.5×")
-    yield own_loop(100, "3×")
+    yield from own_loop(10, "1.5×")
+    yield from own_loop(100, "3×")
     yield many_steps()
     yield overlap()
-    yield serving()
     yield many_steps_of_a_cell()
 
 

@@ -64,10 +64,12 @@ def test_a_window_one_step_longer_differs(kind):
 def test_threads_share_out_the_rows(kind, openmp, window, threads, monkeypatch):
     case = make(kind, 2, 5, 19, 11, 8, extras=True, seed=1)
     threads(1)
-    y, state, tape = case.run()
+    alone = case.run()
     threads(3)
     monkeypatch.setattr(fused, "_forked", not openmp)
     check(case, window=window)
+    y, state, tape = case.run()
+    torch.testing.assert_close((y, state, tape), alone)
     again, new_state, new_tape = case.run()
     assert all(map(torch.equal, [y, *state, tape], [again, *new_state, new_tape]))
     runs = [flat(fused.backward(case.shape, case.weights, tape, 11, y, state, window)) for _ in range(4)]

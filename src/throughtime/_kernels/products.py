@@ -20,6 +20,7 @@ from .vectors import INTEGERS, LANES, REGISTERS, VECTOR, ZERO, emit_load, emit_s
 
 _WIDEST = 4  # vectors across a tile
 PANEL = _WIDEST * LANES  # columns across a tile
+_CHAINS = 8  # independent sums that keep a core's multipliers busy
 
 _POINTER, _INT = floats_type, types.int64
 
@@ -63,12 +64,11 @@ def _emit_tile(builder: Any, args: Any, first: Any, height: int, offsets: list[A
     """
     out, out_row, base, base_row, a, a_row, a_step, b, b_step, ahead, pace, _, _, depth = args
     cells = [(i, j) for i in range(height) for j in range(len(offsets))]
-    sums = dict(zip(cells, _sums(builder, len(cells)), strict=True))
-    with _loop(builder, I64(0), depth, 1) as k:
-        turn = builder.add(builder.mul(first, depth), builder.mul(k, I64(height)))
-        line = _at(builder, builder.bitcast(ahead, cgutils.voidptr_t), (turn, pace))
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+    # A small tile would wait for each product's result, so it sums several k apart, in registers of their own.
+    ways = 1 if count is not None else max(1, min(4, _CHAINS // len(cells)))
+    partial = [dict(zip(cells, _sums(builder, len(cells)), strict=True)) for _ in range(ways)]
 
+    def accumulate(sums: dict[tuple[int, int], Any], k: Any) -> None:
         @functools.cache
         def left(i: int) -> Any:
             return emit_splat(builder, builder.load(_at(builder, a, (first, a_row), (k, a_step), (i, a_row)), align=1))
@@ -80,6 +80,19 @@ def _emit_tile(builder: Any, args: Any, first: Any, height: int, offsets: list[A
         # The shorter side stays in registers while the longer one streams past.
         for i, j in cells if height > len(offsets) else sorted(cells, key=lambda cell: cell[1]):
             builder.store(_fma(builder, left(i), right(j), builder.load(sums[i, j])), sums[i, j])
+
+    whole, sums = builder.sub(depth, builder.urem(depth, I64(ways))), partial[0]
+    with _loop(builder, I64(0), whole, ways) as k:
+        turn = builder.add(builder.mul(first, depth), builder.mul(k, I64(height)))
+        line = _at(builder, builder.bitcast(ahead, cgutils.voidptr_t), (turn, pace))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+        for way, own in enumerate(partial):
+            accumulate(own, builder.add(k, I64(way)))
+    if ways > 1:
+        with _loop(builder, whole, depth, 1) as k:
+            accumulate(sums, k)
+        for cell in cells:
+            builder.store(functools.reduce(builder.fadd, (builder.load(own[cell]) for own in partial)), sums[cell])
     # All loads come before the stores, since `base` may be `out` and vectors may overlap.
     for i, j in cells:
         old = emit_load(builder, _at(builder, base, (first, base_row), (i, base_row), (offsets[j], 1)), count)

@@ -89,13 +89,24 @@ def attach(
     """
     if watching() is not None:
         inputs = [localise(tensor) for tensor in inputs]
-    return _apply(([output.detach() for output in outputs], pull, what, inputs), *inputs)
+    return _apply(([output.detach() for output in outputs], pull, what, inputs, None), *inputs)
+
+
+def attach_own(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    pull: Callable[[Cotangents], Cotangents],
+    what: str,
+    reached: Callable[[Any], None] | None,
+) -> Sequence[Tensor]:
+    """`attach` at its cheapest: outside any watch, for tensors that nothing else holds. `reached` is its pre-hook."""
+    return _apply((outputs, pull, what, inputs, reached), *inputs)
 
 
 class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, ctx.pull, ctx.what, ctx.inputs = job
+        outputs, ctx.pull, ctx.what, ctx.inputs, ctx.reached = job
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
@@ -103,6 +114,8 @@ class _Attach(torch.autograd.Function):
     @eager
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         pull, inputs = ctx.pull, ctx.inputs
+        if ctx.reached is not None:
+            ctx.reached(cotangents)
         if pull is None:
             raise RuntimeError(
                 f"Trying to backward through the graph a second time: the steps of {ctx.what} were freed by an earlier "

@@ -36,7 +36,7 @@ class Budget:
             *((id(part), part.training) for part in parts),
             *((p.dtype, p.requires_grad) for part in parts for p in part.parameters(False)),
         )
-        # A trial of one step counts all that is needed once as that step's, so a longer trial serves where there is one.
+        # A trial of one step counts all that is needed once as that step's, so a longer one is preferred.
         trials = [(2, *key), (min(job.grid.count, 2), *key)]
         if not any(trial in self._costs for trial in trials):
             if len(self._costs) >= 32:

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import fused
 from .engine import Shape
 
-_FLOAT, _like = torch.float32, torch.empty_like
+_like = torch.empty_like
 
 
 class Prepared:
@@ -32,7 +32,6 @@ class Prepared:
         self._launch, self._plan, self._batch = launch, plan, batch
         self._table = fused.table_of(plan, self._addresses)
         self._row, self._c = 4 * batch * plan.width, 4 * (plan.parts - 1) * shape.layers * batch * shape.hidden
-        self._dinitial = torch.empty(2, shape.layers, shape.hidden, dtype=_FLOAT, device="cpu")  # written, never read
 
         job = dict.fromkeys(Forward._fields, 0) | {"steps": 1, "batch": batch, "x_row": shape.inputs, "x_column": 1}
         self._forward = launch.prepare(plan.sizes, self._table, list(job.values()), (), 1)
@@ -66,10 +65,10 @@ class Prepared:
 
     def backward(self, tape: Tensor, start: int, steps: int, dy: Tensor) -> list[Tensor]:
         """The weights' gradients from the last output's dense cotangent, through `steps` rows from `start`."""
-        plan, batch, unread = self._plan, self._batch, self._dinitial.data_ptr()
+        plan, batch = self._plan, self._batch
         dweights = [_like(alias) for alias in self._aliases[0]]
         sums = fused.table_of(plan, [each.data_ptr() for each in dweights])
-        sums += unread, unread + self._dinitial.nbytes // 2 if self._c else 0
+        sums += 0, 0  # no start state learns
         job = steps, batch, steps, tape.data_ptr() + start * self._row, 1, dy.data_ptr(), 0, plan.sizes[3], 1
         self._launch.run(self._launch.prepare(plan.sizes, self._table, (*job, *self._rest), sums, 1), 0)
         return dweights

@@ -33,7 +33,7 @@ class StockTrace(Trace):
     @classmethod
     def extended(cls, layer: "Stock", past: "StockTrace | None", steps: int, batch: int, spare: int) -> "StockTrace":
         """`past` and then `steps` unwritten rows. With `spare` rows in reserve, a step is copied about once."""
-        if past is not None and past.buffer.used == past.stop <= len(past.buffer.tape) - steps:
+        if past is not None and past.buffer.used == past.stop <= past.buffer.tape.shape[0] - steps:
             past.buffer.used += steps
             return cls(layer, past.buffer, past.start, past.stop + steps)
         old = 0 if past is None else past.steps
@@ -60,7 +60,7 @@ class StockTrace(Trace):
 
     def kept(self, steps: int) -> "StockTrace":
         short = self.last(steps)
-        if len(self.buffer.tape) <= 3 * steps:
+        if self.buffer.tape.shape[0] <= 3 * steps:
             return short
         return StockTrace(self.layer, Buffer(short.tape.clone(), short.steps), 0, short.steps)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._layers.attach import Cotangents, Gradients, attach, transformed
+from .._layers.attach import Cotangents, Gradients, attach_own, transformed
 from .._layers.catalog import is_hooked, weights_of
 from .._layers.layer import Layer
 from .._layers.prepared import Prepared
@@ -117,9 +117,7 @@ class Shortcut(NamedTuple):
             trace.pull([dy], () if dstate is None else layer.part(dstate.unbind()), reach + 1, False, into)
             return into.of(prepared.weights)
 
-        y, after = attach((y, after), prepared.weights, pull, "a window")
-        if cuts and (node := y.grad_fn) is not None:
-            node.register_prehook(segment)
+        y, after = attach_own((y, after), prepared.weights, pull, "a window", segment if cuts else None)
         return y, Shortcut(
             given, after, trace.kept(reach) if reach else None, segment, age + 1, calls + y.requires_grad, past
         )
