@@ -83,7 +83,12 @@ def check_stock_state(module: Module, state: Nest, batch: int, name: str) -> Non
 
 def check_input(module: Module, x: Nest) -> None:
     if not isinstance(x, Tensor) or x.ndim != 3 or x.shape[2] != module.input_size:
+        axes = x.ndim if isinstance(x, Tensor) else 3
+        advice = "Its input_size must be the size of what comes in, from you or from the layer before it."
+        if axes < 3:
+            advice = "A single sequence needs a batch axis, and a single feature an axis too. For one step, use step()."
+        elif axes > 3:
+            advice = "Flatten the features. If you called step(), it adds the time axis itself."
         raise ValueError(
-            f"{module} needs one tensor of [time, batch, {module.input_size}], but got {describe(x)}. "
-            "A single sequence needs a batch axis of 1, and a single feature an axis too."
+            f"{module} needs one tensor of [time, batch, {module.input_size}], but got {describe(x)}. {advice}"
         )

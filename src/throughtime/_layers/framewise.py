@@ -1,6 +1,7 @@
 """Stateless modules, applied to every frame."""
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Self
@@ -32,7 +33,7 @@ class Framewise(nn.Module):
     `framewise_loss` needs no second pass.
 
     Args:
-        module: Takes frames ``[n, ...]`` and returns ``[n, ...]``, as tensors or nests of them.
+        module: Takes frames ``[n, ...]`` and returns ``[n, ...]``, as tensors or nests of them. Frames must not mix.
         chunk_size: The most frames that `module` sees at once.
         memory: A bound on what a piece keeps and needs, in bytes or as text such as ``"256MiB"``.
         batched: Whether inputs are ``[time, batch, ...]``, or else ``[time, ...]``.
@@ -143,7 +144,15 @@ class Framewise(nn.Module):
 
     def _apply_to(self, frames: Nest) -> Nest:
         count = len(leaves(frames)[0])
-        y = self.module(frames)
+        try:
+            y = self.module(frames)
+        except (RuntimeError, ValueError) as error:
+            if self.batched and re.search("shape|size|channel|dimension", str(error)):
+                error.add_note(
+                    f"{type(self).__name__} joined its input's first two axes, as time and batch, into frames of "
+                    f"{describe(frames)}. If the input has one such axis, construct it with batched=False."
+                )
+            raise
         if not leaves(y) or any(leaf.shape[:1] != (count,) for leaf in leaves(y)):
             raise ValueError(
                 f"{type(self.module).__name__} got {count} frames and returned {describe(y)}. "

@@ -41,7 +41,8 @@ def framewise_loss(
     are refused.
 
     Args:
-        fn: Called as ``fn(frames, *targets)`` on ``[n, ...]``. It returns unreduced losses ``[n, ...]``.
+        fn: Called as ``fn(frames, *targets)`` on ``[n, ...]``. It returns unreduced losses ``[n, ...]``, each of which
+            must depend on its own frame alone.
         outputs: ``[time, batch, ...]``, a tensor or a nest.
         *targets: The same. They may be memory-mapped arrays or lie on another device.
         mask: ``[time, batch]``. Frames outside it are not run, and may hold NaN.
@@ -118,6 +119,7 @@ class _Sums:
         self.sources: list[Tensor] = []
         self.total = torch.zeros((), device=device)
         self.done = self.elements = 0
+        self.first: torch.Size | None = None  # the shape of the first piece's losses
         self.headroom = 2.0**10  # the size that a float16 piece's mean loss is scaled to
 
     def run(self, frames: Nest, count: int) -> tuple[Tensor, Graph, Meter]:
@@ -131,6 +133,12 @@ class _Sums:
             raise ValueError(
                 f"fn got {count} frame(s) and returned {describe(losses)}. It must return unreduced losses [n, ...], "
                 "as a mean of means is wrong: pass reduction='none' to the loss, and keep the first axis."
+            )
+        first = self.first = self.first or losses.shape
+        if count != first[0] and (first[0], count) in zip(first[1:], losses.shape[1:], strict=False):
+            raise ValueError(
+                f"fn returned {list(first)} for {first[0]} frame(s) and {list(losses.shape)} for {count}, so it pairs "
+                "frames with one another, as [n, 1] - [n] does. Each frame's loss must depend on that frame alone."
             )
         self.sources = unique([*self.sources, *(source for source, _ in graph.sources)])
         return losses.detach(), graph, meter

@@ -14,6 +14,7 @@ from .._layers.eager import eager
 from .._memory.budget import parse_count
 from .._nest import Nest, as_tensors, describe
 from .._recurrence.arguments import masks_of, time_first
+from .._recurrence.sliding import Sliding
 from . import saved
 from .binding import bind, fingerprint
 from .interrupts import uninterrupted
@@ -73,7 +74,7 @@ class OnlineLearner:
         layers: Layers,
         head: nn.Module,
         *,
-        window: int,
+        window: int | Sliding,
         lr: float = DEFAULT_LR,
         optimizer: str | type[Optimizer] | Optimizer = "adam",
         loss: Loss = "mse",
@@ -89,6 +90,7 @@ class OnlineLearner:
         check_loss(loss)
         if not 0 <= lr < math.inf or (clip is not None and not clip > 0):
             raise ValueError(f"lr must be finite and at least 0, and clip above 0 or None, but got {lr} and {clip}.")
+        window = window.steps if isinstance(window, Sliding) else window
         window, self.max_delay = parse_count("window", window), parse_count("max_delay", max_delay)
         self.layers, self.head, self.batch_first = layers, head, layout_of(modules, batch_first)
         made = make_optimizer(optimizer, list(nn.ModuleList([*modules, head]).parameters()), float(lr))

@@ -1,6 +1,5 @@
 """The module that carries a state from call to call."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -16,26 +15,15 @@ from .._layers.layer import Layer, States
 from .._layers.masks import Masks
 from .._layers.watch import watching
 from .._memory.budget import parse_memory
-from .._nest import Nest, as_tensors, leaves, needs_gradient, tree_map
+from .._nest import Nest, as_tensors, describe, leaves, needs_gradient, tree_map
 from .arguments import BLANK, flipped, masks_of, states_of, time_first
+from .cautions import LONG_SEGMENT, NEVER_CUT, OUT_OF_REACH, RETAINED, SET_TO_ITSELF, Cautions
 from .rows import batch_size
 from .shortcut import Shortcut
 from .sliding import Sliding
 from .start import Start
 from .stream import Segment, Stream, restarted
 from .window import WHOLE, Call, Carry, Window, check_window
-
-LONG_SEGMENT = 10_000
-
-_OUT_OF_REACH = (
-    "An input of this Stateful, or a tensor that its layers close over, requires grad, and the window reaches back "
-    "past the segment. Inputs of earlier segments get no gradient, as their graphs are gone. Put a trainable encoder "
-    "inside layers, as tt.Framewise(encoder)."
-)
-_NEVER_CUT = (
-    f"This Stateful has been called {LONG_SEGMENT:,} times with no backward pass, and keeps the graph of every call. "
-    "Run inference under torch.no_grad(), or call rnn.detach()."
-)
 
 
 class Stateful(nn.Module):
@@ -90,7 +78,7 @@ class Stateful(nn.Module):
         layer.check_state(initial, 1, "initial_state")
         self.layers = layers if isinstance(layers, nn.Module) else nn.ModuleList(layers)
         self.start = None if initial_state is None else Start(initial)
-        self._warned: set[str] = set()
+        self._cautions = Cautions()
         self.reset()
 
     @property
@@ -139,8 +127,11 @@ class Stateful(nn.Module):
         states = states_of(value, self._listed(), self._many, "the state")
         layer = self._layer(1)
         batch = batch_size(layer, states, "the state")
+        stream = self._current()
+        if stream.carry.history is not None and _addresses(states) == _addresses(stream.carry.state):
+            self._cautions.note(SET_TO_ITSELF, times=3)  # once is a way to clear the history
         with torch.inference_mode(False), torch.enable_grad():
-            stream = self._current().given(layer, tree_map(Tensor.clone, states), batch, None)
+            stream = stream.given(layer, tree_map(Tensor.clone, states), batch, None)
         self._commit(stream)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -154,6 +145,11 @@ class Stateful(nn.Module):
         """The outputs for the next steps. `x`, `starts` and `lengths` are as for `unroll`."""
         if starts is None and lengths is None and (y := self._short(x, True)) is not None:
             return y
+        if _is_state(starts):
+            raise ValueError(
+                f"The second argument is starts, a mask of [time, batch], but got {describe(starts)}. A Stateful "
+                "carries its own state: call rnn(x), and to give it one, set rnn.state."
+            )
         x, steps, batch = time_first(x, self.batch_first)
         y = self._run(x, masks_of(starts, lengths, steps, batch, self.batch_first), steps, batch)
         return flipped(y) if self.batch_first else y
@@ -224,8 +220,11 @@ class Stateful(nn.Module):
         if stream.batch not in (None, batch):
             raise ValueError(
                 f"Got a batch of {batch}, but the carried state has {stream.batch} rows. Call rnn.reset() first, or "
-                "pad the batch and pass lengths=. If time and batch are swapped, see batch_first."
+                "pad the batch and pass lengths=. To validate and keep the stream, use `with tt.fresh(rnn):`. If time "
+                "and batch are swapped, see batch_first."
             )
+        if training and (last := self._stream.segment) is not None and last.retained and self._window == WHOLE:
+            self._cautions.note(RETAINED)
         masks, pending = stream.starting(masks, steps)
         if not masks.blank:
             layer.check_pieces(masks, False)
@@ -248,7 +247,7 @@ class Stateful(nn.Module):
             if self.auto_detach:
                 segment.listen(leaves((y, carry.state)), first)
             if calls == LONG_SEGMENT:
-                self._warn(_NEVER_CUT)
+                self._cautions.note(NEVER_CUT)
             unsettled = reach if masks.starts is not None else max(0, stream.unsettled - steps)
             stream = Stream(carry, batch, pending, unsettled, None, stream.signature, segment, calls, stream.past)
         else:
@@ -267,7 +266,7 @@ class Stateful(nn.Module):
         stream = stream.under(core, need_dx)
         history = stream.carry.history
         if stream.severed or (need_dx and history is not None and history.steps > stream.carry.age):
-            self._warn(_OUT_OF_REACH)
+            self._cautions.note(OUT_OF_REACH)
         if stream.past is not None and (masks.starts is not None or stream.unsettled):
             stream.past.scrub()
             return stream._replace(past=None)
@@ -296,11 +295,6 @@ class Stateful(nn.Module):
     def _public(self, states: States) -> Nest:
         return states if self._many else states[0]
 
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            warnings.warn(message, stacklevel=2)
-            self._warned.add(message)
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         stream = self._current()
@@ -321,6 +315,16 @@ class Stateful(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in ("window", "memory") if getattr(self, name))
+
+
+def _is_state(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(isinstance(part, Tensor) and part.ndim > 1 for part in value) or any(map(_is_state, value))
+    return isinstance(value, Tensor) and value.ndim > 2 and value.is_floating_point()
+
+
+def _addresses(state: States) -> list[int]:
+    return [leaf.data_ptr() for leaf in leaves(state)]
 
 
 def _with_time(leaf: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._layers.attach import keeps_graph
 from .._layers.layer import Layer, States, Trace, moved
 from .._layers.masks import Masks, select
 from .._layers.rows import widened
@@ -15,14 +16,14 @@ from .window import Carry
 class Segment:
     """Learns from the graph when a backward pass has reached it. The graph holds this, and this holds nothing."""
 
-    __slots__ = ("reached",)
+    __slots__ = ("reached", "retained")
 
     def __init__(self) -> None:
-        self.reached = False
+        self.reached = self.retained = False
 
     def __call__(self, _: Any) -> None:
         if not torch.is_grad_enabled():  # else the pass has create_graph=True
-            self.reached = True
+            self.reached, self.retained = True, keeps_graph()
 
     def listen(self, tensors: list[Tensor], first: int) -> None:
         """At the nodes of `tensors` that are numbered `first` or later: older ones belong to the caller's inputs."""

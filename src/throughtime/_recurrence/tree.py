@@ -1,13 +1,16 @@
 """Acting on every `Stateful` of a model."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
+from .._layers.wrappers import Cell, Multistep
 from .stateful import Stateful
 
+_RECURRENT = (nn.RNNBase, nn.RNNCellBase, Cell, Multistep)
 _WRAPPERS = {"_orig_mod": "OptimizedModule", "module": "DistributedDataParallel"}
 
 
@@ -15,7 +18,14 @@ def statefuls(model: nn.Module) -> dict[str, Stateful]:
     """By name, leaving out the levels that DDP and ``torch.compile`` add."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected an nn.Module, but got {type(model).__name__}. Put several in an nn.ModuleList.")
-    return {_plain_name(model, name): part for name, part in model.named_modules() if isinstance(part, Stateful)}
+    found = {_plain_name(model, name): part for name, part in model.named_modules() if isinstance(part, Stateful)}
+    if not found and any(isinstance(part, _RECURRENT) for part in model.modules()):
+        warnings.warn(
+            f"This {type(model).__name__} has recurrent layers but no Stateful, so there is no stream to act on. "
+            "Pass the Stateful that wraps them, or a module that holds it.",
+            stacklevel=3,
+        )
+    return found
 
 
 def _plain_name(module: nn.Module, path: str) -> str:

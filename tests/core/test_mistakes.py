@@ -1,0 +1,70 @@
+"""Habits from plain PyTorch that would change the gradient, and what is said of them."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import throughtime as tt
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.mark.parametrize("act", [tt.reset, tt.snapshot, lambda model: tt.fresh(model).__enter__()])
+def test_acting_on_the_layers_in_place_of_their_stateful_warns(act):
+    cells = nn.ModuleList([nn.LSTMCell(1, 4)])
+    with pytest.warns(UserWarning, match="no Stateful"):
+        act(cells)
+    act(tt.Stateful(cells))
+    act(nn.Linear(1, 1))
+
+
+def test_detaching_the_state_by_hand_under_a_window_warns_once():
+    rnn, plain = tt.Stateful(nn.GRU(1, 4), window=tt.Sliding(5)), tt.Stateful(nn.GRU(1, 4))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for x_t in torch.randn(8, 2, 1):
+            for each in (rnn, plain):
+                each.step(x_t).sum().backward()
+                each.state = each.state.detach()
+    assert ["set to its own value" in str(each.message) for each in caught] == [True]
+    decoder = tt.Stateful(nn.GRU(1, 4), window=tt.Sliding(5))
+    for x in torch.randn(5, 3, 2, 1):
+        decoder.state = torch.randn(1, 2, 4)
+        decoder(x).sum().backward()
+
+
+def test_a_retained_backward_pass_that_cuts_warns_unless_it_was_meant():
+    x, rnn = torch.randn(3, 2, 1), tt.Stateful(nn.GRU(1, 4))
+    y = rnn(x)
+    y.sum().backward(retain_graph=True)
+    y.mean().backward()
+    rnn(x).sum().backward(retain_graph=True)
+    rnn.detach()
+    rnn(x).sum().backward(retain_graph=True)
+    with pytest.warns(UserWarning, match="auto_detach=False"):
+        rnn(x)
+
+
+@pytest.mark.parametrize("layers", [nn.LSTM(1, 4), nn.GRU(1, 4), [nn.LSTMCell(1, 4)], [nn.GRUCell(1, 4)]])
+def test_passing_the_state_to_a_stateful_is_named(layers):
+    rnn, x = tt.Stateful(layers), torch.randn(3, 2, 1)
+    rnn(x, list(torch.zeros(3, 2).tolist()))
+    with pytest.raises(ValueError, match="carries its own state"):
+        rnn(x, rnn.state)
+
+
+def test_frames_without_a_batch_axis_get_a_hint():
+    with pytest.raises(RuntimeError, match="batched=False"):
+        tt.Frozen(nn.Conv2d(3, 4, 3))(torch.randn(5, 3, 8, 8))
+
+
+@pytest.mark.parametrize("bound", [{}, {"chunk_size": 4}])
+def test_a_loss_that_pairs_all_frames_is_refused(bound):
+    with pytest.raises(ValueError, match="pairs frames"):
+        tt.framewise_loss(lambda a, b: (a - b).square(), torch.randn(5, 2, 1), torch.randn(5, 2), **bound)
+
+
+def test_a_learner_takes_its_window_as_stateful_does():
+    assert "window=7" in repr(tt.OnlineLearner(nn.GRU(1, 4), nn.Linear(4, 1), window=tt.Sliding(7)))
