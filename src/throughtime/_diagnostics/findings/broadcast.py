@@ -19,6 +19,8 @@ from ..report import Severity
 _LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss"})
 # These choose among the pairs, or weigh them, so the table of pairs was meant.
 _CHOOSING = frozenset({"softmax", "log_softmax", "logsumexp", "cross_entropy", "linear", "matmul", "triu", "tril"})
+_NEAREST = frozenset({"min", "max", "amin", "amax", "topk", "sort", "diag", "diagonal"})
+_DENSITIES = frozenset({"normal.py", "laplace.py", "studentT.py", "cauchy.py"})  # they subtract their location
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,7 @@ class _Table(Mark):
 
 
 class LossBroadcasts(Check):
-    ops = _LOSSES | _CHOOSING | {"add", "sub", "mul", "unsqueeze", "__getitem__"}
+    ops = _LOSSES | _CHOOSING | _NEAREST | {"add", "sub", "mul", "unsqueeze", "__getitem__"}
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -50,14 +52,17 @@ class LossBroadcasts(Check):
         if op.name in ("unsqueeze", "__getitem__"):
             if op.outputs and op.outputs[0].dim() > op.inputs[0].dim():
                 self.widening.add(op.site)
-        elif op.name in _CHOOSING:
+        elif op.name in _NEAREST and (len(op.inputs) > 1 or op.outputs[0].numel() == 1):
+            return  # element by element, or one figure for a log
+        elif op.name in _CHOOSING or op.name in _NEAREST:
             for mark in op.sources[0].marked(_Broadcast) if self.marks and op.sources[0] else ():
                 if mark.shape == shape_of(op.inputs[0]) and not op.origin.direct:
                     self.intended.add(mark.site)
         elif len(op.inputs) > 1 and not op.inputs[0].is_nested:
             a, b = op.inputs[:2]
             if a.shape != b.shape:
-                if min(a.numel(), b.numel()) > 1 and (op.site.direct or op.name in _LOSSES):
+                density = op.site.through & _DENSITIES and "mixture_same_family.py" not in op.site.through
+                if min(a.numel(), b.numel()) > 1 and (op.site.direct or op.name in _LOSSES or density):
                     self._compare(op, a, b)
             elif self.tables and (table := self._table(op, shape_of(a))):
                 self.intended.add(table.site)  # it meets a table that was made in another way

@@ -7,6 +7,8 @@ from ..observe.run import Action, Check, Run, Update
 from ..observe.sites import Site
 from ..observe.weights import Weight
 
+_CONSEQUENCES = ("gradient-explodes", "gradient-fades-over-updates", "gradient-fades-over-lags")
+
 
 class ClipMisplaced(Check):
     def __init__(self, run: Run) -> None:
@@ -17,6 +19,10 @@ class ClipMisplaced(Check):
         self.step: Site | None = None
         self.scaled: dict[int, Site] = {}  # used gradients, scaled by hand: a kind of momentum, unless they are cleared
         self.clips: dict[Site, tuple[int, bool]] = {}
+        self.empty: Site | None = None
+
+    def on_empty_clip(self, site: Site) -> None:
+        self.empty = site
 
     def on_backward_done(self, backward: Backward) -> None:
         if backward.accumulates:
@@ -46,6 +52,10 @@ class ClipMisplaced(Check):
         self.clips[site] = self.clips.get(site, (0, False))[0] | weight.bit, bool(self.stepped & weight.bit)
 
     def on_end(self) -> None:
+        if self.empty and not self.clips and self.run.updates > 1 and self.run.iteration > 1:
+            message = f"This is given no weights that learn, so all {self.run.updates} updates were made unclipped."
+            fix = "Pass model.parameters() anew, or a list: an iterator is empty once the optimizer has read it."
+            self.report("clip-misplaced", "warning", self.empty.line, message, fix, _CONSEQUENCES)
         for site, (weights, after_step) in self.clips.items():
             learning = sum(weight.bit for weight in self.run.weights.among(weights) if weight.gradients)
             if learning and not weights & self.effective and self.step:
@@ -55,5 +65,4 @@ class ClipMisplaced(Check):
                     f"{self.run.updates} updates were made with unclipped gradients."
                 )
                 line, fix = site.apart_from(self.step)[0], "Clip between backward() and step()."
-                consequences = ("gradient-explodes", "gradient-fades-over-updates", "gradient-fades-over-lags")
-                self.report("clip-misplaced", "warning", line, message, fix, consequences)
+                self.report("clip-misplaced", "warning", line, message, fix, _CONSEQUENCES)

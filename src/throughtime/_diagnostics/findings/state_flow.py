@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -81,7 +82,9 @@ class StateFlow(Check):
             tick = known.tick if known else -id(tensor)
             if cuts and (tick != slot.tick or not known):
                 self.remembers.add(layer)
-                slot.cut, slot.cuts, slot.cuts_ever = max(cuts, key=lambda c: c.tick), slot.cuts + 1, slot.cuts_ever + 1
+                slot.cut, slot.cuts_ever = max(cuts, key=lambda cut: cut.tick), slot.cuts_ever + 1
+                # States from before the last backward pass lie side by side, one for each agent, and not in a row.
+                slot.cuts = slot.cuts + 1 if slot.cut.made > self.run.last_backward else max(slot.cuts, 1)
                 slot.longest_cuts = max(slot.longest_cuts, slot.cuts)
             elif tick == slot.tick or (known and known.op in FACTORIES):
                 slot.blanks += 1
@@ -133,14 +136,22 @@ class HandwrittenStateCut(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.chains: dict[Site, tuple[Cut, int, bool]] = {}
+        self.calls: Counter[Site] = Counter()  # of operations on weights, in this forward pass
+
+    def on_op(self, op: Op) -> None:
+        if op.origin.direct:
+            self.calls[op.site] += 1
 
     def on_backward_done(self, backward: Backward) -> None:
-        loss = backward.loss
+        loss, calls, self.calls = backward.loss, self.calls, Counter()
         for cut in loss.marked(Cut):
             by_hand = cut.site.direct and cut.how in DETACHING | {"set data", "tensor", "Variable", "nn.Parameter"}
             if by_hand and cut.chain >= _STEPS - 1 and cut.passes == self.run.iteration - 1:
                 trained = cut.weights & loss.weights
                 if not trained or trained & loss.looped or not cut.shape:
+                    continue
+                # An actor may store its states for other code to learn from.
+                if not any(calls[origin.site] > 1 or origin.op == "unseen" for origin in backward.fresh):
                     continue
                 # After a burn-in, the last steps do keep their history.
                 steps = [(origin.tick, node) for node, origin in backward.nodes if origin.site is cut.source]

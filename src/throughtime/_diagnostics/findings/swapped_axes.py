@@ -13,6 +13,8 @@ from ..observe.run import Check, Crash, Run
 from ..observe.sites import Line, Site
 
 _ATTENTION = "multi_head_attention_forward"
+_POOLING = frozenset({"mean", "sum", "max", "amax"})
+_FOLLOWED = frozenset({"__getitem__", "stack", "view", "reshape", "randperm", "pad_sequence", "linear"})
 _TRANSPOSE_FIX = "Swap the axes with transpose() or permute(), and reshape only after that."
 SWAP_FIX = "Give the layer batch_first={}, or swap the first two axes of its input with transpose(0, 1)."
 
@@ -23,6 +25,11 @@ class _Swapped(Mark):
     evidence: str
     fix: str
     by_batching: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class _Pooled(_Swapped):
+    """A layer's output was pooled over its rows. That may be meant, if the rows are the parts of one system."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +62,7 @@ class _Reshaped(Mark):
 
 @dataclass(frozen=True, eq=False)
 class _Layer(Mark):
-    """The value comes from a recurrent layer, made at `line`, whose output began with the axes `shape`."""
+    """The value comes from a recurrent or attention layer, made at `line`, whose output began with the axes `shape`."""
 
     line: Line
     time: int
@@ -64,19 +71,20 @@ class _Layer(Mark):
 
 
 class AxesSwapped(Check):
-    ops = (RECURRENT - CELLS) | {"__getitem__", "stack", "view", "reshape", "randperm", "pad_sequence", _ATTENTION}
+    ops = (RECURRENT - CELLS) | _POOLING | _FOLLOWED | {_ATTENTION}
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.streams: set[Site] = set()  # layers that carry their state on: a loader may be cutting time into windows
         self.agreeing: set[Site] = set()  # layers that have had a batch of samples along their batch axis
         self.found: dict[Site, _Swapped] = {}
+        self.pooled: dict[Site, _Pooled] = {}  # where a layer with weights has taken the result
         self.failure: tuple[tuple[object, ...], _Layer] | None = None
 
     def on_op(self, op: Op) -> None:
         if op.site.managed or not op.outputs:
             return
-        if op.name == "__getitem__" and not op.origin.marks:
+        if not op.origin.marks and (op.name in ("__getitem__", "linear") or op.name in _POOLING):
             return
         shape = shape_of(op.outputs[0])
         if op.name in RECURRENT:
@@ -87,6 +95,12 @@ class AxesSwapped(Check):
                 if layer is not None:
                     line = self.run.made(layer.out_proj.weight, op.site)
                     self._check_batching(op, op.inputs[0], shape[0], shape[1], line, layer.batch_first)
+                    axes = shape[1::-1] if layer.batch_first else shape[:2]
+                    op.origin.mark(_Layer(op.site, line, int(layer.batch_first), axes, like_state=False))
+        elif op.name in _POOLING:
+            self._pool(op)
+        elif op.name == "linear":
+            self.pooled.update((mark.site, mark) for mark in op.origin.marked(_Pooled))
         elif op.name == "pad_sequence":
             samples_first = op.argument(1, "batch_first", False)
             op.origin.mark(_Batched(op.site, shape if samples_first else shape[1::-1], "`pad_sequence`"))
@@ -99,6 +113,18 @@ class AxesSwapped(Check):
             self._index(op, shape)
         else:
             self._reshape(op, shape)
+
+    def _pool(self, op: Op) -> None:
+        known, shape, axis = op.sources[0], shape_of(op.inputs[0]), op.argument(1, "dim")
+        if known is None or len(shape) != 3 or shape[0] == shape[1] or type(axis) is not int:
+            return
+        for layer in known.marked(_Layer):
+            if shape[:2] == layer.shape and axis % 3 == 1 - layer.time and not layer.like_state:
+                evidence = (
+                    f"{op.site.line} pools an output of shape {list(shape)} over axis {axis}, but with batch_first="
+                    f"{bool(layer.time)} that axis is the batch. If it holds the steps, the layer runs across samples."
+                )
+                op.origin.mark(_Pooled(layer.site, layer.line, evidence, SWAP_FIX.format(not layer.time)))
 
     def _reshape(self, op: Op, after: tuple[int, ...]) -> None:
         known, before = op.sources[0], shape_of(op.inputs[0])
@@ -196,3 +222,6 @@ class AxesSwapped(Check):
             if not (mark.by_batching and site in self.streams | self.agreeing):
                 consequences = ("loss-broadcasts", "gradient-fades-over-lags")
                 self.report("axes-swapped", "warning", mark.line, mark.evidence, mark.fix, consequences)
+        for site, mark in self.pooled.items() if not self.findings else ():
+            if site.reached and site not in self.streams | self.agreeing:
+                self.report("axes-swapped", "note", mark.line, mark.evidence, mark.fix)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from ..observe.graph import Backward
+from ..observe.ops import Op
 from ..observe.run import Action, Check, Run, Update
 from ..observe.sites import Site
 from ..observe.weights import Weight
@@ -85,6 +86,7 @@ class _Passes:
     wiper: Site | None = None
     lost_at: int = -1  # the number of updates at the latest loss
     gaps: int = 0  # between how many pairs of updates a pass was lost
+    steps: Counter[Site] = field(default_factory=Counter)  # the later updates of its weights
 
 
 class GradientDiscarded(Check):
@@ -127,6 +129,8 @@ class GradientDiscarded(Check):
     def on_update(self, update: Update) -> None:
         for passes in self.passes.values():
             passes.pending = 0 if passes.pending & update.weights else passes.pending
+            if passes.weights & update.weights:
+                passes.steps[update.site] += 1
         self.last = update.site
         if self.run.iteration == 1:
             self.early.add(update.site)
@@ -158,8 +162,9 @@ class GradientDiscarded(Check):
                 fix = "Call optimizer.step() after this backward pass."
                 self.report("gradient-discarded", "warning", site.line, message, fix, _HEALTH)
             elif passes.lost < passes.count or passes.gaps > 1:  # otherwise a warm-up, or a study of the trained model
-                # Steps that are skipped on some condition lose passes too, but not ahead of every step.
-                regular = passes.gaps >= 0.75 * (passes.count - passes.lost)
+                # Skipped steps and a trial pass for each new model lose passes too, but not ahead of every step.
+                steps = passes.count - passes.lost or min(passes.steps.values(), default=0)
+                regular = passes.gaps >= 0.75 * steps
                 fix = "Zero the gradients only after a step, not between the passes that it sums."
                 self.report("gradient-discarded", "warning" if regular else "note", passes.wiper.line, message, fix)
         if self.last and not self.findings:
@@ -176,3 +181,29 @@ class GradientDiscarded(Check):
             )
             severity: Severity = "warning" if self.run.ending == "finished" else "note"  # its turn may be yet to come
             self.report("gradient-discarded", severity, step.line, message, "Call step() on that optimizer too.")
+
+
+class BackwardMissing(Check):
+    """Forward passes and steps take turns, and no backward pass ever runs."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.used = 0  # weights that a graph was built on since the last update
+        self.empty: Counter[Site] = Counter()
+
+    def on_op(self, op: Op) -> None:
+        self.used |= op.origin.direct
+
+    def on_update(self, update: Update) -> None:
+        # An optimizer of the user's own may need no gradients.
+        stock = update.trainer is not None and hasattr(torch.optim, update.trainer.name)
+        if stock and self.run.iteration == 1 and self.used & update.weights:
+            self.empty[update.site] += all(weight.grad is None for weight in self.run.weights.among(update.weights))
+        self.used = 0
+
+    def on_end(self) -> None:
+        for site, count in self.empty.most_common(1) if self.run.iteration == 1 else ():
+            if count > 1:
+                message = f"This step found no gradients after any of {count} forward passes: backward() never ran."
+                fix = "Call loss.backward() before the step."
+                self.report("gradient-discarded", "warning", site.line, message, fix, ["evaluation-holds-graph"])

@@ -139,7 +139,7 @@ class Lineage:
         if site.managed or not origin.weights:
             return
         if how not in DETACHING and not torch.is_grad_enabled():
-            how, line = "no_grad", self._no_grad_line(site)
+            how, line = "no_grad", self.no_grad_line(site)
         else:
             how, line = "data" if op.graph else how, self._cut_line(site)
         last = marks.get((Cut, site))
@@ -154,6 +154,16 @@ class Lineage:
         origin.mark(
             Cut(site, how, line, origin.weights, made.site, made.tick, shape, origin.tick, self.iteration - 1, chain)
         )
+
+    def cut_gradients(self, site: Site, output: Origin, gradients: list[torch.Tensor]) -> None:
+        """Without `create_graph`, the results of `autograd.grad` depend on the weights but do not lead to them."""
+        if output.weights:
+            origin = self.new(site, "autograd.grad")
+            tick, passes = origin.tick, self.iteration - 1
+            origin.mark(Cut(site, origin.op, site.line, output.weights, site, tick, (), tick, passes))
+            for gradient in gradients:
+                if self.table.get(gradient) is None:  # it may be the caller's own `grad_outputs`
+                    self.table.set(gradient, origin)
 
     def one_step(self, start: Any) -> bool:
         """Whether no code ran twice in a node's history. Not every recurrence has a weight in its loop."""
@@ -176,7 +186,7 @@ class Lineage:
             self._cut_lines[None, site] = next(choices, site.line)
         return self._cut_lines[None, site]
 
-    def _no_grad_line(self, site: Site) -> Line:
+    def no_grad_line(self, site: Site) -> Line:
         """The `with` statement or decorator that turned gradients off."""
         block = self.no_grad
         if block is None:

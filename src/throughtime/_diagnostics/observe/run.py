@@ -168,6 +168,9 @@ class Check:
     def on_gradient(self, weight: Weight, action: Action, site: Site) -> None:
         """Code outside an optimizer's step has touched a weight's `.grad`."""
 
+    def on_empty_clip(self, site: Site) -> None:
+        """torch's clipping has found no gradient to clip."""
+
     def on_update(self, update: Update) -> None:
         """Weights are about to change."""
 

@@ -149,7 +149,11 @@ class Watcher(TorchFunctionMode):
             if weight := self.run.weights.table.get(args[0]):
                 self.run.tell("on_gradient", weight, "clear" if args[1] is None else "write", site)
             return None
-        return None if "clip_grad.py" in site.through else self._op(name, args, kwargs, site)
+        if "clip_grad.py" not in site.through:
+            return self._op(name, args, kwargs, site)
+        if name == "tensor" and self._clips():  # torch makes up a norm of 0 when it has no gradients
+            self.run.tell("on_empty_clip", site)
+        return None
 
     def _clips(self) -> bool:
         """Whether torch's clipping is running with a real bound; a huge one only measures the norm."""
@@ -231,6 +235,8 @@ class Watcher(TorchFunctionMode):
             self.guarded(self.run.tell, "on_backward_error", backward, error)
             raise
         self.guarded(self._end_backward, backward)
+        if not backward.accumulates and not backward.create_graph:
+            self.guarded(self.run.lineage.cut_gradients, backward.site, backward.loss, tensors([result]))
         return result
 
     def _begin_backward(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Backward | None:
