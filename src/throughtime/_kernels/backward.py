@@ -55,7 +55,7 @@ class Backward(NamedTuple):
 
 class _Scratch(NamedTuple):
     state_row: int  # of the lags, which are [lags, rows, layers, (dh, dc), padded(hidden)]
-    dgates: Floats  # [lags, rows, gates]
+    dgates: Floats  # [lags, rows, gates], and room for `LANES` rows at least
     gates_row: int
     dinput: Floats  # [lags × rows or pending rows, input size]
     input_row: int
@@ -81,6 +81,12 @@ def sum_size(stack: Stack, index: int) -> int:
     return gate_rows(stack) * (input_size(stack, layer + part) if part < 2 else 1)
 
 
+@inlined
+def _twin_biases(stack: Stack, sums: Any, layer: int) -> bool:
+    """Whether both biases want a gradient and, as in an LSTM, get the same."""
+    return stack.lstm == 1 and given(sums[4 * layer + 2]) and given(sums[4 * layer + 3])
+
+
 @routine
 def backward(stack: Stack, job: Backward, sums: Any, first: int, last: int) -> bool:
     """Pull back the rows from `first` up to `last`. False if there was no memory.
@@ -99,7 +105,7 @@ def backward(stack: Stack, job: Backward, sums: Any, first: int, last: int) -> b
     state_row, gates_row, input_row = pitch(2 * stack.layers * padded(stack.hidden)), pitch(gates), pitch(widest)
     pending_row = pitch(gates + padded(stack.hidden) + widest)
     dgates_at = 2 * most * block * state_row
-    dinput_at = dgates_at + most * block * gates_row
+    dinput_at = dgates_at + max(most * block, LANES) * gates_row
     pending_at = dinput_at + max(most * block, waiting) * input_row
     zeros_at = pending_at + stack.layers * waiting * pending_row
     one_at = zeros_at + max(gates_row, input_row)
@@ -145,6 +151,9 @@ def backward(stack: Stack, job: Backward, sums: Any, first: int, last: int) -> b
         if stop > 0:
             fill(at + oldest * lag, 0.0, lag)
         _hand_over(stack, job, scratch, at + oldest * lag, top, rows)
+    for layer in range(stack.layers):
+        if _twin_biases(stack, sums, layer):
+            copy(sums[4 * layer + 3], sums[4 * layer + 2], gate_rows(stack))
     release(memory)
     return True
 
@@ -254,12 +263,13 @@ def _settle(
             operand = pending + gates + (0 if side else padded(stack.hidden))
             if given(dweight) and depth >= LANES:
                 product(dweight, depth, dweight, depth, dgates, 1, stride, operand, stride, 1, columns, depth, filled)
-            elif given(dweight):  # its rows would not fill a vector, so take it column by column
+            elif given(dweight):  # its rows would not fill a vector, so take its transpose
+                out, out_row = scratch.dgates, scratch.gates_row
+                product(out, out_row, zeros, 0, operand, 1, stride, dgates, stride, 1, depth, columns, filled)
                 for k in range(depth):
-                    product(scratch.dgates, 0, zeros, 0, operand + k, 0, stride, dgates, stride, 1, 1, columns, filled)
                     for j in range(columns):
-                        dweight[j * depth + k] += scratch.dgates[j]
-            if given(dbias):
+                        dweight[j * depth + k] += out[k * out_row + j]
+            if given(dbias) and not (side and _twin_biases(stack, sums, layer)):
                 product(dbias, 0, dbias, 0, scratch.one, 0, 0, dgates, stride, 1, 1, columns, filled)
     if given(job.dx):
         size, dinput, input_row, w_ih = stack.inputs, scratch.dinput, scratch.input_row, stack.weights[0]
