@@ -138,7 +138,7 @@ def _output_gradient(y: Nest, loss: Any, gradient: Nest) -> Sequence[Tensor | No
         given = leaves(as_tensors(gradient))
         if [leaf.shape for leaf in given] != [leaf.shape for leaf in outputs]:
             raise ValueError(
-                f"gradient must be shaped as the last step's output, {describe(y)}, but got {describe(gradient)}."
+                f"gradient must be shaped as the last step's output, {describe(y)}, but got {describe(given)}."
             )
         return [leaf.detach().to(output.device) for leaf, output in zip(given, outputs, strict=True)]
     if loss is None:

@@ -12,7 +12,7 @@ from ..observe import names
 from ..observe.graph import Backward
 from ..observe.ops import Op, shape_of
 from ..observe.origins import Mark
-from ..observe.run import Check, Run
+from ..observe.run import Check, Crash, Run
 from ..observe.sites import Site
 from ..report import Severity
 
@@ -21,6 +21,7 @@ _LOSSES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_
 _CHOOSING = frozenset({"softmax", "log_softmax", "logsumexp", "cross_entropy", "linear", "matmul", "triu", "tril"})
 _NEAREST = frozenset({"min", "max", "amin", "amax", "topk", "sort", "diag", "diagonal"})
 _DENSITIES = frozenset({"normal.py", "laplace.py", "studentT.py", "cauchy.py"})  # they subtract their location
+_FIX = "Give both the same shape, with squeeze(-1) or unsqueeze(-1); if intended, say so with expand_as."
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,7 @@ class LossBroadcasts(Check):
         self.widening: set[Site] = set()  # operations that add an axis
         self.intended: set[Site] = set()
         self.tables = False  # whether there has been any
+        self.failure: tuple[tuple[object, ...], Site, str] | None = None
 
     def on_op(self, op: Op) -> None:
         if op.name in ("unsqueeze", "__getitem__"):
@@ -66,6 +68,17 @@ class LossBroadcasts(Check):
                     self._compare(op, a, b)
             elif self.tables and (table := self._table(op, shape_of(a))):
                 self.intended.add(table.site)  # it meets a table that was made in another way
+
+    def on_op_error(self, op: Op, error: Exception) -> None:
+        """With more than one leading axis, the same slip cannot be broadcast, and raises."""
+        if op.name in _LOSSES and len(op.inputs) > 1:
+            a, b = map(shape_of, op.inputs[:2])
+            if a == (*b, 1) or b == (*a, 1):
+                self.failure = error.args, op.site, f"The prediction has shape {list(a)} and the target {list(b)}."
+
+    def on_crash(self, crash: Crash) -> None:
+        if self.failure and self.failure[0] == crash.error.args:
+            self.report("loss-broadcasts", "error", self.failure[1].line, self.failure[2], _FIX)
 
     def _compare(self, op: Op, a: torch.Tensor, b: torch.Tensor) -> None:
         rank = max(a.dim(), b.dim())
@@ -115,8 +128,7 @@ class LossBroadcasts(Check):
     def on_backward(self, backward: Backward) -> None:
         for mark in backward.loss.marked(_Broadcast):
             if mark.site not in self.intended:
-                fix = "Give both the same shape, with squeeze(-1) or unsqueeze(-1); if intended, say so with expand_as."
                 severity: Severity = "warning" if mark.sure else "note"
                 self.report(
-                    "loss-broadcasts", severity, mark.site.line, mark.message, fix, ["gradient-fades-over-lags"]
+                    "loss-broadcasts", severity, mark.site.line, mark.message, _FIX, ["gradient-fades-over-lags"]
                 )

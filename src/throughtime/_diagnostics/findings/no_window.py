@@ -1,0 +1,36 @@
+"""A `Stateful` with no window is cut after every single step."""
+
+from __future__ import annotations
+
+from ..._recurrence.stateful import Stateful
+from ..._recurrence.stream import Stream
+from ..observe.graph import Backward
+from ..observe.run import Check, Run
+
+_UPDATES = 3
+
+
+class NoWindow(Check):
+    """Only the first iterations are looked at, as finding the modules is slow."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.single: dict[int, int] = {}  # for each module's id, how many segments of one step have ended
+
+    def on_backward_done(self, backward: Backward) -> None:
+        if self.run.iteration > 2 * _UPDATES:
+            return
+        for rnn in {id(value): value for _, value in self.run.visible() if isinstance(value, Stateful)}.values():
+            stream = rnn._stream
+            if rnn.window or not isinstance(stream, Stream) or not (stream.segment and stream.segment.reached):
+                continue
+            count = self.single[id(rnn)] = self.single.get(id(rnn), 0) + 1 if stream.carry.age == 1 else -2 * _UPDATES
+            if count == _UPDATES:
+                message = (
+                    f"`{self.run.full_name(rnn)}` has no window, and backward() at {backward.site.line} has cut it "
+                    f"after a single step {count} times, so no gradient travels back in time."
+                )
+                fix = (
+                    "For an update at every step, pass window=tt.Sliding(k). Otherwise run more steps for each update."
+                )
+                self.report("state-cut-every-step", "note", self.run.made(rnn, backward.site), message, fix)
