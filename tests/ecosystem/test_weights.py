@@ -88,7 +88,7 @@ def test_a_dropped_weight_that_is_set_before_each_call_is_right_or_warns(window,
     raw, mask = lstm._parameters.pop("weight_hh_l0"), F.dropout(torch.ones(16, 4, dtype=x.dtype), 0.5)
     lstm.weight_hh_l0 = raw * mask
     layers = stateful(lstm, window, bounded, x)
-    layers._warned.clear()
+    layers._cautions.seen.clear()
     for at in SEGMENTS:
         dy = torch.randn(at.stop, 2, 4, dtype=x.dtype)
         lstm.weight_hh_l0 = raw * mask

@@ -95,7 +95,7 @@ def test_a_label_out_of_range_is_refused_before_the_first_step(learner_of, loss,
     ("options", "message"),
     [
         ({"window": 0}, "at least 1"),
-        ({"window": tt.Sliding(3)}, "whole number"),
+        ({"window": tt.Overlap(3)}, "whole number"),
         ({"lr": float("nan")}, "lr must be"),
         ({"clip": 0}, "clip above 0"),
         ({"loss": "mae"}, "'l1'"),

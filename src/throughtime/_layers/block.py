@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._nest import Nest, copied, detached, leaves, needs_gradient, tree_map
 from .attach import Cotangents, Gradients
-from .graph import Graph, as_leaf, capture
+from .digest import differs, digest, noise
+from .graph import Graph, as_leaf, capture, weights_digest
 from .layer import Layer, States, moved
 from .masks import Masks
 from .saved import Keeper
@@ -65,8 +66,25 @@ class Block:
                 "result": [self.y, self.after],
                 "graph": _fingerprint(self.graph),
                 "saved": saved,
+                "probe": self.probe(),
             }
         )
+
+    def probe(self) -> Tensor | None:
+        """Digests of the weights and of a fixed pull, which also shows what nodes hold beside their saved tensors."""
+        graph, into = self.graph, Gradients()
+        weights = [source for source, _ in graph.sources if isinstance(source, nn.Parameter)]
+        if any(output.is_meta for output in graph.outputs):
+            return None
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                found = graph.pull([noise(output) for output in graph.outputs], into, first=len(leaves(self.x)))
+        except RuntimeError:  # the next backward pass says why
+            return None
+        dweights = into.of(weights)
+        if any(gradient is None for gradient in dweights):  # `.to()` has taken a weight out of the graph
+            return None
+        return torch.stack([weights_digest(graph.sources), digest([found, dweights], torch.device("cpu"))])
 
 
 def finite(tensor: Tensor) -> Tensor:
@@ -97,6 +115,13 @@ def revive(layer: Layer, exported: Nest, need_dx: bool, keeper: Keeper) -> Block
         for each, old in zip(fresh, stored, strict=True):
             if old is not None:
                 each.put(_like(each.tensor, old))
+        if not _same_pull(exported.get("probe"), block.probe()):
+            warnings.warn(
+                "The window's history could not be restored exactly: a layer's backward pass reads something beside "
+                "its saved tensors, such as a Python number that has changed, an attribute of ctx, or the inputs of "
+                "torch.utils.checkpoint. The old steps use its present value. This passes with one window.",
+                stacklevel=2,
+            )
     elif not agree(leaves([block.y, block.after]), leaves(exported["result"])):
         warnings.warn(
             "The layers no longer build the graph that the window's history was recorded on (another mode, device, "
@@ -105,6 +130,13 @@ def revive(layer: Layer, exported: Nest, need_dx: bool, keeper: Keeper) -> Block
             stacklevel=2,
         )
     return block
+
+
+def _same_pull(old: Tensor | None, new: Tensor | None) -> bool:
+    """True also where nothing can be said, as when the weights have changed since."""
+    if old is None or new is None or not torch.equal(old[0].to(new), new[0]):
+        return True
+    return not differs(new[1], old[1].to(new), 1e-4)
 
 
 def _like(fresh: Tensor, old: Tensor) -> Tensor:

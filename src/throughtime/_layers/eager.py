@@ -63,4 +63,7 @@ def _keeping_partitioner() -> Any:
         def uuid(self) -> str:
             return "throughtime keeps activations"
 
+        def __reduce__(self) -> tuple[Any, ...]:  # the compiler pickles its settings for its cache's key
+            return _keeping_partitioner, ()
+
     return Keeping()

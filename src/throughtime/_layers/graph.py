@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from .._memory.budget import Cost
 from .._nest import Nest, leaves, nbytes, refill, tree_map
 from .attach import Cotangents, Gradients
+from .digest import digest
 from .eager import repeatable
 from .saved import Keeper, Saved
 from .watch import ESCAPED, OUTER, PRIVATE, Meter, Watch
@@ -38,6 +39,7 @@ class Graph:
     compiled: bool  # whether `torch.compile` made some of them
     shared: bool  # whether some belong to an earlier graph too, whose function cached their result
     mixes: bool  # whether one is a batch normalisation in training mode
+    seal: Tensor | None  # a digest of the weights, if a pull would recompute activations from them
 
     def pull(
         self, cotangents: Cotangents, into: Gradients | None, retain: bool = True, first: int = 0
@@ -50,6 +52,11 @@ class Graph:
         wanted = (*[tensor for tensor in inputs if tensor is not None], *[leaf for _, leaf in sources])
         if not live or not wanted:
             return [None] * len(inputs)
+        if self.seal is not None and not torch.equal(self.seal, weights_digest(self.sources)):
+            raise RuntimeError(
+                "A layer uses torch.utils.checkpoint, and its weights have changed inside the window, so old steps "
+                "would be recomputed with the new ones. A window needs their stored activations: drop the checkpoint."
+            )
         outputs, given = zip(*live, strict=True)
         # A pull runs a leaf's hooks. They must see the whole gradient once, in the caller's backward pass.
         hooks: list[Any] = [(table, table.copy()) for _, leaf in sources if (table := leaf._backward_hooks)]
@@ -129,8 +136,13 @@ def capture(
         kinds = tuple(map(type, nodes))
         names = {kind.__name__ for kind in set(kinds)}
         mixes = any("BatchNorm" in name for name in names) and any(getattr(n, "_saved_training", False) for n in nodes)
-        graph = Graph(inputs, outputs, sources, saved, kinds, "CompiledFunctionBackward" in names, shared, mixes)
+        compiled, seal = "CompiledFunctionBackward" in names, weights_digest(sources) if watch.recomputes else None
+        graph = Graph(inputs, outputs, sources, saved, kinds, compiled, shared, mixes, seal)
         return tree_map(lambda tensor: as_leaf(tensor, tensor.requires_grad), result), graph
+
+
+def weights_digest(sources: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    return digest([source for source, _ in sources if isinstance(source, nn.Parameter)], torch.device("cpu"))
 
 
 def _unpack(saved: Saved) -> Tensor:

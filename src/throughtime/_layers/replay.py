@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._nest import Nest, leaves, nbytes
+from .._nest import Nest, nbytes
+from .digest import SIZE, differs, digest
 
 Slot = tuple[dict[str, Any], str]  # a module's table of attributes, parameters or buffers, and a name in it
 
@@ -124,12 +125,12 @@ class Witness:
     def __init__(self, pieces: int, device: torch.device, what: str) -> None:
         self._what = what
         self._used: list[dict[int, Tensor]] = []
-        self._expected = torch.zeros(pieces, 2, device=device)
+        self._expected = torch.zeros(pieces, SIZE, dtype=torch.float32, device=device)
         self._differs = torch.zeros((), dtype=torch.bool, device=device)
 
     def note(self, index: int, result: Nest, sources: Iterable[Tensor]) -> None:
         """For each piece of the forward pass, in order."""
-        self._expected[index] = self._digest(result)
+        self._expected[index] = digest(result, self._expected.device)
         # A plain leaf may be one that the function makes for itself, anew at every call.
         used = {id(source): source for source in sources if isinstance(source, nn.Parameter) or not source.is_leaf}
         self._used.append(self._used[-1] if self._used and self._used[-1].keys() == used.keys() else used)
@@ -153,8 +154,7 @@ class Witness:
             )
 
     def compare(self, index: int, result: Nest, sources: Iterable[Tensor]) -> None:
-        expected = self._expected[index]
-        self._differs |= ((self._digest(result) - expected).abs() > 1e-5 * expected[1]).any()
+        self._differs |= differs(digest(result, self._expected.device), self._expected[index], 1e-5)
         again = {id(source) for source in sources}
         if any(key not in again and source.requires_grad for key, source in self._used[index].items()):
             self._differs.fill_(True)
@@ -164,16 +164,9 @@ class Witness:
             raise RuntimeError(
                 f"Recomputing the steps of {self._what} gave other values than the forward pass did, so the gradient "
                 "would be wrong. The likely cause is a layer that has its own random generator, keeps state outside "
-                "the state that it returns, or reads something that has changed since. Mend that, or drop the bound."
+                "the state that it returns, or reads something that has changed since; or another thread that draws "
+                "from torch's generator. Mend that, or drop the bound."
             )
-
-    def _digest(self, result: Nest) -> Tensor:
-        total = torch.zeros_like(self._expected[0])
-        for leaf in leaves(result):
-            values = leaf.detach()
-            values = (torch.view_as_real(values) if values.is_complex() else values).float().nan_to_num(0, 0, 0)
-            total += torch.stack([values.sum(), values.abs_().sum()]).to(total.device)
-        return total
 
     def _sum_sources(self) -> list[Tensor]:
         flat = (source.detach() for source in self._sources if source.layout is torch.strided)

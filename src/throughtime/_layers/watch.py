@@ -76,6 +76,11 @@ def address(tensor: Tensor) -> int:
     return 0 if torch._is_functional_tensor(tensor) else tensor.untyped_storage()._cdata
 
 
+def _under_checkpoint() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
 def _refuse_escape(_: Tensor) -> None:
     raise RuntimeError(ESCAPED)
 
@@ -88,6 +93,7 @@ class Watch(TorchFunctionMode):
     def __init__(self, lasting: bool) -> None:
         super().__init__()
         self.lasting = lasting  # whether the graph may be pulled after the weights have changed
+        self.recomputes = False  # whether, in such a graph, `torch.utils.checkpoint` keeps some of the activations
         self.first = torch.autograd._get_sequence_nr()
         self.stand_ins: dict[int, Tensor] = {}
 
@@ -133,6 +139,7 @@ class Watch(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if func is _ANNOUNCE and args[0].startswith(("FSDP::", "FullySharded")) and torch.is_grad_enabled():
             raise RuntimeError(_SHARDED)
+        self.recomputes |= self.lasting and _under_checkpoint()
         swap = self.stand_in
         with torch._C.DisableTorchFunction():  # or an enclosing watch would answer for its own stand-ins
             given = [swap(value) for value in args]

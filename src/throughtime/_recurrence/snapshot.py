@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.catalog import Module, shape_of
+from .._layers.framewise import Framewise
 from .._nest import tree_map
 from .encoding import decode, encode
 from .stateful import Stateful
@@ -72,6 +73,9 @@ def restore(model: nn.Module, snapshot: Mapping[str, Tensor] | str | os.PathLike
             )
         if dtype is not None and own["dtype"] != str(dtype):
             own = tree_map(lambda leaf, dtype=dtype: leaf.to(dtype) if leaf.is_floating_point() else leaf, own)
+        pairs = zip(own["state"], part._listed(), strict=True)
+        if any(state is not None and isinstance(module, Framewise) for state, module in pairs):
+            raise ValueError(f"This {what} holds a state for a layer that in {name or 'the model'} has none.")
         streams[part] = Stream.imported(own, part._layer(1).device)
     for part, stream in streams.items():
         part._commit(stream)
