@@ -84,7 +84,7 @@ def headline():
     square = torch.randn(1024, 1024)
     for *sizes, target in HEADLINE:
         work = Work(*sizes)
-        ours, peer, product = in_turn(work.ours, work.torch, lambda: square @ square, seconds=2)
+        ours, peer, product = in_turn(work.ours, work.torch, lambda: square @ square, seconds=10)
         yield speedup(work.name, ours, peer, f"`nn.{sizes[0]}`", target)
         rate, best = work.flops / ours / 1e9, 2 * 1024**3 / product / 1e9
         yield {
@@ -146,7 +146,7 @@ def sweep():
             found = []
             for batch in (1, 7, 64, 256):
                 work = Work(kind, 1, units, batch, max(2, min(64, 10_000_000 // (max(4, batch) * units**2))), 8)
-                found.append((work.name, *in_turn(work.ours, work.torch, seconds=0.15, rounds=11)))
+                found.append((work.name, *in_turn(work.ours, work.torch, seconds=0.5, rounds=15)))
             name, ours, peer = min(found, key=lambda each: each[2] / each[1])
             yield speedup(f"{name} (the worst of batch 1, 7, 64, 256)", ours, peer, f"`nn.{kind}`", "0.9×")
 

@@ -5,6 +5,7 @@ Run: python benchmarks/memory.py [critic] [long] [million]
 
 import json
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -20,8 +21,10 @@ import throughtime as tt
 
 def critic(how):
     """LSTM → frames of 160² → frozen pretrained ResNet-18 → a loss at each step."""
-    from transformers import ResNetModel
+    from transformers import ResNetModel, logging
 
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     resnet = ResNetModel.from_pretrained("microsoft/resnet-18").eval().requires_grad_(False)
     lstm, paint = nn.LSTM(8, 64), nn.Linear(64, 3 * 10 * 10)
 
@@ -98,25 +101,26 @@ def resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure(case, how, steps, repeats):
+def measure(case, how, steps):
     """In the child: a short run loads libraries and kernels, and then the peak is reset."""
     torch.manual_seed(0)
     run = globals()[case](how)
     run(2)
     Path("/proc/self/clear_refs").write_text("5")
-    before, times = resident("VmRSS"), []
-    for _ in range(int(repeats)):
-        start = time.perf_counter()
-        run(int(steps))
-        times.append(time.perf_counter() - start)
-        if len(times) == 1:
-            peak = resident("VmHWM") - before
-    print(json.dumps([peak / 1e6, min(times)]))
+    before, start = resident("VmRSS"), time.perf_counter()
+    run(int(steps))
+    print(json.dumps([(resident("VmHWM") - before) / 1e6, time.perf_counter() - start]))
 
 
-def child(case, how, steps, repeats=1):
-    command = [sys.executable, __file__, "--child", case, how, str(steps), str(repeats)]
+def child(case, how, steps):
+    command = [sys.executable, __file__, "--child", case, how, str(steps)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1])
+
+
+def children(case, hows, steps):
+    """Three turns each: the median peak and the median time."""
+    turns = [[child(case, how, steps) for how in hows] for _ in range(3)]
+    return [[statistics.median(each) for each in zip(*own, strict=True)] for own in zip(*turns, strict=True)]
 
 
 def row(work, ours, peer, name, target):
@@ -127,20 +131,18 @@ def row(work, ours, peer, name, target):
 
 def rows(cases=("critic", "long", "million")):
     if "critic" in cases:
-        ours, work = child("critic", "ours", 200, 2), "LSTM → frozen ResNet-18 at 160², 200 frames"
-        yield row(work, ours, child("critic", "plain", 200, 2), "plain", "12× memory, 1× speed")
-        yield row("The same", ours, child("critic", "checkpoint", 200, 2), "`checkpoint`", "1.2× speed")
+        ours, plain, pieces = children("critic", ("ours", "plain", "checkpoint"), 200)
+        yield row("LSTM → frozen ResNet-18 at 160², 200 frames", ours, plain, "plain", "12× memory, 1× speed")
+        yield row("The same", ours, pieces, "`checkpoint`", "1.2× speed")
         yield row(
             "The same with 2,000 frames", child("critic", "ours", 2000), ours, "200 frames", "0.83× memory, 0.1× speed"
         )
     if "long" in cases:
-        ours, work = (
-            child("long", "ours", 30_000, 2),
-            'Full BPTT, LSTM 2×96 and a head, batch 8, 30,000 steps, `"48MiB"`',
-        )
-        yield row(work, ours, child("long", "plain", 30_000, 2), "`nn.LSTM`", "under 100 MB, 0.75× speed")
-        yield row("The same", ours, child("long", "unbounded", 30_000, 2), "`unroll` with no bound", "")
-        yield row("The same", ours, child("long", "equinox", 30_000), "Equinox's checkpointed scan", "")
+        ours, plain, unbounded, scan = children("long", ("ours", "plain", "unbounded", "equinox"), 30_000)
+        work = 'Full BPTT, LSTM 2×96 and a head, batch 8, 30,000 steps, `"48MiB"`'
+        yield row(work, ours, plain, "`nn.LSTM`", "under 100 MB, 0.75× speed")
+        yield row("The same", ours, unbounded, "`unroll` with no bound", "")
+        yield row("The same", ours, scan, "Equinox's checkpointed scan", "")
     if "million" in cases:
         for how, name in (("stock", "LSTM 32"), ("cell", "a hand-written `Cell`")):
             ours, tenth = child("million", how, 1_000_000), child("million", how, 100_000)

@@ -68,7 +68,7 @@ def main(names):
         ).stdout
         print(table, flush=True)
         text = f"\n{table}\n{machine()}\n\n"
-        PAGE.write_text(section(name).sub(lambda _, text=text: text, PAGE.read_text("utf-8")), "utf-8")
+        PAGE.write_text(section(name).sub(lambda _, text=text: text, PAGE.read_text("utf-8"), count=1), "utf-8")
     chart(PAGE.read_text("utf-8"))
 
 

@@ -46,6 +46,24 @@ def test_sizes_at_the_edges_of_blocks(kind, layers, inputs, hidden, batch, steps
     check(make(kind, layers, inputs, hidden, batch, steps, extras=batch > 1, seed=1), window=window)
 
 
+@kinds
+def test_a_tape_so_long_that_it_is_written_past_the_caches(kind):
+    case = make(kind, 2, 3, 37, 101, 95, extras=True, seed=1)
+    assert case.run()[2].numel() > 2**22
+    check(case)
+
+
+def test_a_freed_tape_is_used_again_and_a_live_one_never():
+    shape = make("LSTM", 1, 1, 32, 1, 1).shape
+    first = fused.new_tape(shape, 8, 1000)
+    address, part = first.data_ptr(), first[5:].detach()
+    del first
+    second = fused.new_tape(shape, 8, 1000)
+    assert second.data_ptr() != address
+    del part
+    assert fused.new_tape(shape, 8, 900).data_ptr() == address
+
+
 def test_more_lags_than_a_block_has_rows():
     check(make("LSTM", 1, 2, 5, 2, 70), outputs=36, window=34)
 

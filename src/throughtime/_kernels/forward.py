@@ -19,9 +19,24 @@ from .stack import (
     state_side,
     tape_width,
 )
-from .vectors import LANES, add, copy, fill, load, load_some, padded, pitch, splat, store, store_some
+from .vectors import (
+    LANES,
+    add,
+    copy,
+    fill,
+    load,
+    load_some,
+    padded,
+    pitch,
+    settle_streams,
+    splat,
+    store,
+    store_some,
+    stream,
+)
 
 _BLOCK = 32  # rows that go through time together
+_CACHED = 2**22  # floats of tape that may still be in a cache when the backward pass comes
 _FEW = 4  # up to this many rows × steps, packing the weights costs more than it saves
 
 
@@ -68,25 +83,29 @@ def forward(stack: Stack, job: Forward, first: int, last: int) -> bool:
     gates_at = block * state_row
     biases_at = gates_at + block * gates_row
     packed_at = biases_at + stack.layers * gates_row
-    spare_at = packed_at + packed * packs  # one step's tape, when the caller wants none
+    spare_at = packed_at + packed * packs  # one step's tape, unless it is written where it belongs
     memory = allocate(spare_at + block * width)
     if not given(memory):
         return False
     at = aligned(memory)
     scratch = _Scratch(at, state_row, at + gates_at, gates_row, at + biases_at, at + packed_at, packs)
     _prepare_weights(stack, scratch)
+    direct = given(job.tape) and job.steps * job.batch * width <= _CACHED
 
     for top in range(first, last, block):
         rows = min(block, last - top)
         _move_state(stack, job, scratch, job.h, job.c, top, rows, True)
         for t in range(job.steps):
-            tape = job.tape + (t * job.batch + top) * width if given(job.tape) else at + spare_at
-            _step(stack, job, scratch, tape, t, top, rows)
+            tape = job.tape + (t * job.batch + top) * width
+            _step(stack, job, scratch, tape if direct else at + spare_at, t, top, rows, direct)
+            if given(job.tape) and not direct:
+                stream(tape, at + spare_at, rows * width)
             if job.all_states:
                 offset = t * stack.layers * job.batch * stack.hidden
                 _move_state(stack, job, scratch, job.new_h + offset, job.new_c + offset, top, rows, False)
         if not job.all_states:
             _move_state(stack, job, scratch, job.new_h, job.new_c, top, rows, False)
+    settle_streams()
     release(memory)
     return True
 
@@ -120,7 +139,9 @@ def _move_state(
 
 
 @inlined
-def _step(stack: Stack, job: Forward, scratch: _Scratch, tape: Floats, t: int, top: int, rows: int) -> None:
+def _step(
+    stack: Stack, job: Forward, scratch: _Scratch, tape: Floats, t: int, top: int, rows: int, direct: bool
+) -> None:
     """One step of all layers. The products read their operands from the tape."""
     size, span, width, columns = stack.hidden, padded(stack.hidden), tape_width(stack), gate_rows(stack)
     index = t * job.batch + top
@@ -135,7 +156,7 @@ def _step(stack: Stack, job: Forward, scratch: _Scratch, tape: Floats, t: int, t
             fill(line + 2, 0.0, stack.inputs)
 
     packed = scratch.packed
-    share = rows * width // stack.layers if given(job.tape) and t + 1 < job.steps else 0  # of the next step's tape
+    share = rows * width // stack.layers if direct and t + 1 < job.steps else 0  # of the next step's tape
     for layer in range(stack.layers):
         state, saved = scratch.state + 2 * layer * span, state_column(stack, layer)
         for row in range(rows):

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from .machine import ARM, FEATURES, I32, I64, Floats, call, floats_type
+from .machine import ARM, FEATURES, I32, I64, Floats, address_of, call, floats_type
 from .routines import inlined
 
 _AVX512, _AVX = ("+avx512f" in FEATURES.split(",")), ("+avx" in FEATURES.split(","))
@@ -160,6 +160,25 @@ def store_some(typing: Any, at: Any, value: Any, count: Any) -> Any:
     return signature, lambda context, builder, signature, args: emit_store(builder, *args)
 
 
+@intrinsic
+def _store_past_cache(typing: Any, at: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        stored = builder.store(args[1], builder.bitcast(args[0], VECTOR.as_pointer()), align=4 * LANES)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return types.void(floats_type, vector_type), emit
+
+
+@intrinsic
+def settle_streams(typing: Any) -> Any:
+    """Make what `stream` wrote visible to other threads."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
 @inlined
 def padded(count: int) -> int:
     """`count` rounded up to whole vectors."""
@@ -186,6 +205,17 @@ def copy(out: Floats, source: Floats, count: int) -> None:
         store(out + j, load(source + j))
     last = max(0, count - LANES)
     store_some(out + last, load_some(source + last, count), count)
+
+
+@inlined
+def stream(out: Floats, source: Floats, count: int) -> None:
+    """`copy` to memory that is in no cache and is not needed soon: its lines are written without being read first."""
+    first = min(count, (-address_of(out) & 63) >> 2)
+    last = first + ((count - first) & -16)
+    copy(out, source, first)
+    for j in range(first, last, LANES):
+        _store_past_cache(out + j, load(source + j))
+    copy(out + last, source + last, count - last)
 
 
 @inlined

@@ -10,15 +10,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from . import spare
 from .engine import Pulled, Shape, State
 
 _FLOAT = torch.float32
 _TASK = 400_000  # multiply-adds that are worth a thread
-_HUGE = 2**20  # floats from which NumPy asks for huge pages
 
 _lock = threading.Lock()
 _launch: Any = None
@@ -54,7 +53,7 @@ def faster(shape: Shape, batch: int, steps: int, training: bool) -> bool:
 
     Each thread streams all the weights past its own rows at every step, so the kernels win while the weights fit in a
     core's cache. Beyond that they win only where torch's cost for each call or step is the larger part. The limits
-    come from a sweep on two AVX2 cores, and leave a margin.
+    come from sweeps on two cores, with AVX2 and with AVX-512, and leave a margin.
     """
     kind, layers, inputs, hidden, _, _ = shape
     weights = (4 if kind == "LSTM" else 3) * hidden * (inputs + (2 * layers - 1) * hidden)
@@ -64,6 +63,8 @@ def faster(shape: Shape, batch: int, steps: int, training: bool) -> bool:
         return weights <= (3_000_000 if batch <= 4 else 1_200_000 if batch <= 16 else 600_000)
     if batch < 4 and inputs > 512:  # torch multiplies the inputs of all steps at once
         return False
+    if batch >= 128 and steps < 8:  # a few large products, which torch does at the full rate
+        return weights <= 150_000
     return weights <= (600_000 if hidden <= 160 else 200_000 if training and steps >= 8 else 300_000)
 
 
@@ -158,10 +159,7 @@ def _run(plan: Plan, table: list[int], job: list[int], sums: Sequence[int], task
 
 def new_tape(shape: Shape, batch: int, steps: int) -> Tensor:
     """An uninitialised tape."""
-    size = (steps, batch, plan_of(shape).width)
-    if steps * batch * size[2] < _HUGE:
-        return torch.empty(size, dtype=_FLOAT, device="cpu")
-    return torch.from_numpy(np.empty(size, np.float32))
+    return spare.empty((steps, batch, plan_of(shape).width))
 
 
 def forward(

@@ -87,10 +87,11 @@ class Graph:
                 leaf.__dict__[OUTER] = None
         return self if len(kept) == len(self.sources) else replace(self, sources=kept)
 
-    def cost(self, meter: Meter, steps: int) -> Cost:
+    def cost(self, meter: Meter, steps: int, wary: bool = True) -> Cost:
         """The need of pieces like this one, which had `steps` steps, with all of it put down to the steps."""
-        # Beside what is kept, a backward pass holds a few gradients of the largest size, or a fused kernel's scratch.
-        need = meter.kept + max(meter.kept, 4 * meter.largest)
+        # Beside what is kept, a backward pass holds a few gradients of the largest size. A bound that must
+        # hold is `wary` of a fused kernel's scratch too.
+        need = meter.kept + max(meter.kept * wary, 4 * meter.largest)
         # The sum of the sources' gradients is the caller's. A piece has its own sum, and a step's share to add to it.
         gradients = 2 * nbytes([source for source, _ in self.sources])
         return Cost(gradients, -(-need // steps), len(self.nodes) * NODE_BYTES // steps)

@@ -146,7 +146,7 @@ class _Sums:
     def add(self, count: int, sizer: _Sizer) -> None:
         piece = slice(self.done, self.done + count)
         losses, graph, meter = self.run(self.grid.take(self.args, piece, self.device), count)
-        sizer.learn(graph.cost(meter, count), count)
+        sizer.learn(graph.cost(meter, count, wary=sizer.strict), count)
         self.total = self.total + losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
         self.done, self.elements = piece.stop, self.elements + losses.numel()
         if meter.half:
