@@ -13,8 +13,9 @@ from .._nest import Nest, leaves, nbytes, refill, tree_map
 from .attach import Cotangents, Gradients, attach, unique
 from .graph import Graph, as_leaf, capture
 from .grid import Grid, Joined, Scattered
+from .meter import Trial
 from .replay import Moment, Setting, Witness
-from .watch import Trial, Watch, outside
+from .watch import Watch, outside
 
 Advance = Callable[[slice, Nest, Nest], tuple[Nest, Nest]]  # (steps, their input, state) -> (output, state)
 

@@ -17,8 +17,9 @@ from .._nest import Nest, leaves, nbytes, refill, tree_map
 from .attach import Cotangents, Gradients
 from .digest import digest
 from .eager import repeatable
+from .meter import Meter
 from .saved import Keeper, Saved
-from .watch import ESCAPED, OUTER, PRIVATE, Meter, Watch
+from .watch import ESCAPED, OUTER, PRIVATE, Watch
 
 NODE_BYTES = 2560  # an autograd node with its tensors' headers and Python objects, as resident memory shows it
 

@@ -15,8 +15,8 @@ from .._layers.graph import Graph, as_leaf, capture
 from .._layers.grid import Grid, Scattered
 from .._layers.inputs import as_mask, leading_shape
 from .._layers.layer import device_of
+from .._layers.meter import HalfWatch, Meter
 from .._layers.mixing import Unmixed, mixing_error
-from .._layers.watch import Meter
 from .._memory.budget import DEFAULT, Cost, parse_count, parse_memory, require
 from .._nest import Nest, as_tensors, describe, leaves, nbytes, tree_map
 
@@ -92,10 +92,15 @@ class _Sizer:
         self.memory = DEFAULT if most is None and memory is None else memory
         self.length = 1 if self.memory is not None else most or 1
         self.single: Cost | None = None
+        self.settled = self.memory is None  # measuring pins small blocks of memory, which fragments the heap
 
-    def learn(self, cost: Cost, frames: int) -> None:
-        if self.memory is None:
+    def watch(self) -> HalfWatch:
+        return HalfWatch(False) if self.settled else Meter()
+
+    def learn(self, graph: Graph, meter: HalfWatch, frames: int) -> None:
+        if self.memory is None or not isinstance(meter, Meter):
             return
+        cost, self.settled = graph.cost(meter, frames, wary=self.strict), frames > 1 and not self.strict
         if not self.strict:  # the weights' gradients alone may exceed a default, and shorter pieces would not help
             cost = Cost(0, cost.step)
         if self.single is None:
@@ -122,9 +127,9 @@ class _Sums:
         self.first: torch.Size | None = None  # the shape of the first piece's losses
         self.headroom = 2.0**10  # the size that a float16 piece's mean loss is scaled to
 
-    def run(self, frames: Nest, count: int) -> tuple[Tensor, Graph, Meter]:
+    def run(self, frames: Nest, count: int, meter: HalfWatch) -> tuple[Tensor, Graph]:
         whole = count == math.prod(self.grid.shape) and self.grid.count > 0
-        meter, cause = Meter(), "a loss in pieces or with a mask"
+        cause = "a loss in pieces or with a mask"
         with nullcontext() if whole or self.done else Unmixed(cause):
             losses, graph = capture(self.fn, frames, meter)
         if graph.mixes and not whole:  # scripted code shows it only here
@@ -141,12 +146,12 @@ class _Sums:
                 "frames with one another, as [n, 1] - [n] does. Each frame's loss must depend on that frame alone."
             )
         self.sources = unique([*self.sources, *(source for source, _ in graph.sources)])
-        return losses.detach(), graph, meter
+        return losses.detach(), graph
 
     def add(self, count: int, sizer: _Sizer) -> None:
-        piece = slice(self.done, self.done + count)
-        losses, graph, meter = self.run(self.grid.take(self.args, piece, self.device), count)
-        sizer.learn(graph.cost(meter, count, wary=sizer.strict), count)
+        piece, meter = slice(self.done, self.done + count), sizer.watch()
+        losses, graph = self.run(self.grid.take(self.args, piece, self.device), count, meter)
+        sizer.learn(graph, meter, count)
         self.total = self.total + losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
         self.done, self.elements = piece.stop, self.elements + losses.numel()
         if meter.half:
@@ -184,7 +189,7 @@ class _Sums:
         def made_up(leaf: Tensor) -> Tensor:
             return as_leaf(leaf.new_full((1, *leaf.shape[axes:]), 0.5, device=self.device), False)
 
-        losses = self.run(tree_map(made_up, self.args), 1)[0]
+        losses = self.run(tree_map(made_up, self.args), 1, HalfWatch(False))[0]
         self.total = self.total.to(torch.promote_types(losses.dtype, torch.float32))
         for source in self.sources:
             self.into.add(source, torch.zeros_like(source))
