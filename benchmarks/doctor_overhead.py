@@ -49,7 +49,7 @@ def time_row(cells: bool, batch: int, updates: int = 8) -> dict[str, str]:
         with tt.doctor(quiet=True):
             train(updates)
 
-    ours, alone = in_turn(watched, lambda: train(updates), seconds=1.0, rounds=3)
+    ours, alone = in_turn(watched, lambda: train(updates), seconds=8.0)
     return {
         "work": f"doctor: {'LSTMCell loop' if cells else 'nn.LSTM'} 2×{UNITS}, batch {batch}, {STEPS} steps an update",
         "ours": duration(ours / updates),

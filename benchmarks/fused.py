@@ -95,7 +95,7 @@ def headline():
             "target": "",
         }
     work = Work(*HEADLINE[0][:-1])
-    yield speedup(work.name, *in_turn(work.ours, work.cell_loop, seconds=0, rounds=3), "cell loop")
+    yield speedup(work.name, *in_turn(work.ours, work.cell_loop, seconds=5), "cell loop")
     starts = torch.rand(work.x.shape[:2]) < 0.02
     times = in_turn(lambda: work.ours(starts=starts), work.ours)
     yield speedup(f"{work.name}, 2% of steps starts", *times, "ours without", "0.87×")
@@ -146,7 +146,7 @@ def sweep():
             found = []
             for batch in (1, 7, 64, 256):
                 work = Work(kind, 1, units, batch, max(2, min(64, 10_000_000 // (max(4, batch) * units**2))), 8)
-                found.append((work.name, *in_turn(work.ours, work.torch, seconds=0.5, rounds=15)))
+                found.append((work.name, *in_turn(work.ours, work.torch, seconds=1, rounds=41)))
             name, ours, peer = min(found, key=lambda each: each[2] / each[1])
             yield speedup(f"{name} (the worst of batch 1, 7, 64, 256)", ours, peer, f"`nn.{kind}`", "0.9×")
 

@@ -11,7 +11,7 @@ _UPDATES = 3
 
 
 class NoWindow(Check):
-    """Only the first iterations are looked at, as finding the modules is slow."""
+    """Only ever a note, since a gradient of one step may be meant. The first iterations show it."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -20,7 +20,8 @@ class NoWindow(Check):
     def on_backward_done(self, backward: Backward) -> None:
         if self.run.iteration > 2 * _UPDATES:
             return
-        for rnn in {id(value): value for _, value in self.run.visible() if isinstance(value, Stateful)}.values():
+        made = self.run.weights.created.keys()
+        for rnn in [each for each in made if isinstance(each, Stateful)]:
             stream = rnn._stream
             if rnn.window or not isinstance(stream, Stream) or not (stream.segment and stream.segment.reached):
                 continue

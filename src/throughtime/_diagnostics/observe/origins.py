@@ -35,6 +35,9 @@ class WeakTable(Generic[V]):
     def discard(self, key: object) -> None:
         self._entries.pop(id(key), None)
 
+    def keys(self) -> list[Any]:
+        return [key for reference, _ in list(self._entries.values()) if (key := reference()) is not None]
+
     def values(self) -> list[V]:
         return [value for _, value in list(self._entries.values())]
 
