@@ -138,6 +138,12 @@ def test_framewise_under_a_loss_over_the_whole_sequence(bound, masked):
     assert max(seen) <= (bound.get("chunk_size", 9) if bound else 27)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64, torch.bool])
+def test_frames_of_any_dtype_go_in_and_come_out(dtype):
+    x = torch.randint(60_000, (5, 2, 3)).to(dtype)
+    assert tt.Framewise(torch.clone, chunk_size=3)(x).tolist() == x.tolist()
+
+
 def test_framewise_replays_dropout():
     weight, x = torch.ones(5, requires_grad=True), torch.ones(20, 5)
     y = tt.Framewise(lambda frames: nn.functional.dropout(frames * weight), chunk_size=3, batched=False)(x)

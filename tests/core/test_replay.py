@@ -108,6 +108,23 @@ def test_checkpoint_in_a_cell_is_right_until_the_weights_change_and_then_refused
         update(rnn, 3)
 
 
+@windows
+def test_a_copy_made_outside_autocast_goes_on_inside_it(window):
+    def wide(cell, z):
+        with torch.autocast("cpu", enabled=False):
+            return cell.mix(z.float().repeat(1, 2)[:, :7]).tanh()
+
+    rnn, x, found = stream(wide, window=window).float(), torch.randn(3, 2, 3), []
+    with torch.autocast("cpu"):
+        rnn(x)
+    rnn.detach()
+    for each in (copy.deepcopy(rnn), rnn):
+        with torch.autocast("cpu"):
+            y = each(x)
+        found.append(torch.autograd.grad(y.sum(), list(each.parameters())))
+    oracle.close(*found)
+
+
 def test_a_state_is_not_restored_into_a_layer_that_has_none():
     rnn = stream(lambda cell, z: z)
     update(rnn, 0)

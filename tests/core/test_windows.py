@@ -131,6 +131,33 @@ class Unfoldable(zoo.Gated):
         return super().forward(x_t - 0.5 * x_t.mean(0) if self.how == "mixes" else x_t + self.context, state)
 
 
+@pytest.mark.parametrize("flagged", range(9))
+@pytest.mark.parametrize("test", [lambda f: f.all(), lambda f: f.any(), lambda f: f[0], lambda f: f.sum().item() == 2])
+def test_a_branch_that_changes_only_the_gradient_at_one_step(test, flagged):
+    gru, x = zoo.remembering(nn.GRUCell(1, 3)).double(), torch.rand(9, 2, 1, dtype=torch.float64)
+    x[flagged] = 2
+    cell = tt.Cell(
+        lambda x_t, h: gru(x_t, h.detach() if test(x_t[:, 0] > 1) else h), lambda h: h, init=lambda x: x.repeat(1, 3)
+    )
+    found = []
+    for every in (1, 9):
+        rnn = tt.Stateful(cell, window=tt.Sliding(4))
+        found.append(torch.autograd.grad(sum(rnn(part).sum() for part in x.split(every)), list(gru.parameters())))
+    oracle.close(*found)
+
+
+def test_assertions_and_reads_of_weights_leave_a_cell_foldable():
+    gru, rows = nn.GRUCell(1, 3), []
+
+    def step(x_t, h):
+        assert x_t.isfinite().all() and not h.isnan().any() and gru.bias_hh.abs().max().item() < 9
+        rows.append(len(x_t))
+        return gru(x_t, h)
+
+    tt.unroll(tt.Cell(step, lambda h: h, init=lambda x: x.repeat(1, 3)), torch.randn(9, 2, 1), window=tt.Sliding(4))
+    assert sum(rows) == 2 * 18
+
+
 @pytest.mark.parametrize("how", ["dropout", "mixes", "sized", "closed gate", "branch", "backward only"])
 def test_a_cell_that_cannot_be_folded_gets_the_gradient_of_single_steps(how):
     cell, x, found = Unfoldable(how).double(), torch.randn(9, 2, 3, dtype=torch.float64), []

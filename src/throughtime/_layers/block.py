@@ -15,6 +15,7 @@ from .graph import Graph, as_leaf, capture, weights_digest
 from .layer import Layer, States, moved
 from .masks import Masks
 from .saved import Keeper
+from .watch import Watch
 
 
 @dataclass(slots=True)
@@ -77,7 +78,7 @@ class Block:
         if any(output.is_meta for output in graph.outputs):
             return None
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
                 found = graph.pull([noise(output) for output in graph.outputs], into, first=len(leaves(self.x)))
         except RuntimeError:  # the next backward pass says why
             return None
@@ -92,13 +93,15 @@ def finite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.5, 1e4, -1e4)
 
 
-def evaluate(layer: Layer, x: Nest, state: States, masks: Masks, steps: int, keeper: Keeper | None) -> Block:
+def evaluate(
+    layer: Layer, x: Nest, state: States, masks: Masks, steps: int, keeper: Keeper | None, watch: Watch | None = None
+) -> Block:
     """Run a block. With a `keeper` it can become history, and owns copies of what it was given."""
     x = tree_map(lambda leaf: as_leaf(leaf if keeper is None else leaf.detach().clone(), leaf.requires_grad), x)
     state = tree_map(lambda leaf: as_leaf(leaf, True), state)
     if keeper is not None and not masks.blank:
         masks = Masks(copied(masks.starts), copied(masks.real), masks.offset)
-    (y, after), graph = capture(lambda x, state: layer.run(x, state, masks), (x, state), keeper=keeper)
+    (y, after), graph = capture(lambda x, state: layer.run(x, state, masks), (x, state), watch, keeper)
     return Block(graph, steps, x, state, masks, detached(y), detached(after))
 
 

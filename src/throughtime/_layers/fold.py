@@ -9,6 +9,7 @@ from torch import Tensor
 from .._nest import Nest, copied, detached, gather, leaves, tree_map
 from .attach import Gradients, unique
 from .block import Block, agree, evaluate
+from .branching import BranchWatch
 from .graph import as_leaf
 from .layer import Layer, States, steps_of
 from .masks import Masks
@@ -51,7 +52,10 @@ def fold(
             try:
                 entering, leaving = _rows(layer, states[at]), _rows(layer, states[start + 1 : stop + 1])
                 lasting = keeper if stop > steps - keep else None
-                block = evaluate(layer, given, entering, masks[at].folded(), stop - start, lasting)
+                watch = BranchWatch(lasting is not None)
+                block = evaluate(layer, given, entering, masks[at].folded(), stop - start, lasting, watch)
+                if watch.branches and block.steps > 1:  # which may change the gradient alone, and at one step
+                    return None
                 values = [*(_folded(leaf[at]) for leaf in leaves(y)), *leaves(leaving)]
                 own = {t - start: probe for t, probe in probes.items() if start <= t < stop}
                 if not agree(leaves([block.y, block.after]), values) or not _pulls_alike(layer, block, own):

@@ -10,6 +10,8 @@ from torch import Tensor
 from .._nest import Nest, describe, tree_map
 from .graph import as_leaf
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -54,9 +56,14 @@ class Joined:
                     f"Got {describe(part)} for a piece of {piece.stop - piece.start}. Every output needs one entry for "
                     "each step or frame, on its first axis, and the same shape otherwise."
                 )
-            whole[at] = leaf.detach().to(whole.dtype)
+            _signed(whole)[at] = _signed(leaf.detach().to(whole.dtype))
 
         tree_map(put, self.nest, part)
+
+
+def _signed(tensor: Tensor) -> Tensor:
+    """The same memory, in a dtype that torch can write by index."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
 class Scattered:
