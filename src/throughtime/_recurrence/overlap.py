@@ -45,7 +45,11 @@ class Overlap(Window):
         count, history = len(core.modules), carry.history
         state, rest = carry.state[:count], carry.state[count:]
         reserved = self._reserve(call, core, carry.state)
-        if not carry.age:
+        # A segment's first call and the history are pulled in one pass, where only weights want a gradient. Padding
+        # rules that out: a NaN behind it is scrubbed from the history only at a later start, and not from a copy.
+        simple = call.steps <= self.steps and call.masks.real is None and not needs_gradient(call.x)
+        joined = simple and not carry.age and history is not None
+        if not carry.age and not joined:
             state = tied(core, state) if history is None else _behind(core, history, state)
 
         # Only the last steps can become history. Those before run as they would with no window.
@@ -58,7 +62,7 @@ class Overlap(Window):
                 first, early, (state + rest)[: len(first.modules)], call.masks[:head], call.budget, reserved
             )
             outputs, state, history = [y], state[:count], None
-        y, state, history = self._recorded(core, moved(x, core.device), state, call.masks[head:], history)
+        y, state, history = self._recorded(core, moved(x, core.device), state, call.masks[head:], history, joined)
         if top is not None and call.budget is not None:
             y, top = top.run(y, rest, call.masks[head:])[0], None
         y = gather(torch.cat, [*outputs, y]) if outputs else y
@@ -67,9 +71,11 @@ class Overlap(Window):
         return y, Carry(state + rest, history, carry.age + call.steps)
 
     def _recorded(
-        self, core: Layer, x: Nest, state: States, masks: Masks, history: Trace | None
+        self, core: Layer, x: Nest, state: States, masks: Masks, history: Trace | None, joined: bool
     ) -> tuple[Nest, States, Trace]:
         y, after, trace = core.record(x, state, masks, history, self.steps, sliding=False)
+        if joined:
+            return *attached(core, trace, None, (y, after), (), False, lambda _: ()), trace.kept(self.steps)
         own, inputs = trace.last(len(leaves(x)[0])), leaves((x, state))
         y, after = attached(
             core,
