@@ -109,6 +109,17 @@ def test_the_history_does_not_grow_and_owns_its_inputs(name, window, every):
     assert sizes[-1] == sizes[-2] == sizes[-3] < 20_000
 
 
+@pytest.mark.parametrize("before", range(1, 9))
+def test_a_nan_in_the_history_stays_behind_padding_and_a_later_start(before):
+    rnn, x = tt.Stateful(nn.GRU(1, 3), window=tt.Overlap(3)), torch.randn(before + 2, 2, 1)
+    x[before - 1, 0] = torch.nan
+    for x_t in x[:before]:
+        rnn.step(x_t)
+        rnn.detach()
+    (rnn(x[-2:-1], lengths=[0, 1]).sum() + rnn(x[-1:], starts=[[True, False]]).sum()).backward()
+    assert all(weight.grad.isfinite().all() for weight in rnn.parameters())
+
+
 class Unfoldable(zoo.Gated):
     """Each of these gives another answer or gradient, or none, when many steps are run as the rows of one."""
 
