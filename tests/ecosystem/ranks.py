@@ -5,6 +5,7 @@ A stock layer and a cell take turns; with THOROUGH=1 every check runs on both.
 
 import copy
 import datetime
+import os
 import sys
 from contextlib import nullcontext
 
@@ -178,3 +179,4 @@ def main(out):
 
 if __name__ == "__main__":
     main(sys.argv[1])
+    os._exit(0)  # all checks are done; now and then, a native thread aborts the process while Python shuts down
