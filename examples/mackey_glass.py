@@ -2,7 +2,7 @@
 
     python examples/mackey_glass.py
 
-Takes about 11 s on two CPU cores once the kernels are compiled, and reaches a test NRMSE of 0.011.
+Takes about 11 s on two CPU cores once the kernels are compiled, and reaches a test NRMSE of about 0.012.
 Copying the input scores 1.62, and the LSTM of this shape in Voelker et al. 2019 scores 0.0587.
 
 The loop holds no state: `Stateful` carries it from one segment to the next, cuts it at each `backward()`, and runs the
