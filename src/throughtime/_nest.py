@@ -132,6 +132,16 @@ def nbytes(nest: Nest) -> int:
     return sum(leaf.numel() * leaf.element_size() for leaf in leaves(nest))
 
 
+def is_inexact(tensor: Tensor) -> bool:
+    """Whether its dtype can have a gradient."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """The tensor, or the entries that a sparse one holds."""
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
 def detached(nest: Nest) -> Nest:
     return tree_map(Tensor.detach, nest)
 

@@ -91,6 +91,7 @@ def forward(stack: Stack, job: Forward, first: int, last: int) -> bool:
     scratch = _Scratch(at, state_row, at + gates_at, gates_row, at + biases_at, at + packed_at, packs)
     _prepare_weights(stack, scratch)
     direct = given(job.tape) and job.steps * job.batch * width <= _CACHED
+    streams = given(job.tape) and not direct
 
     for top in range(first, last, block):
         rows = min(block, last - top)
@@ -98,14 +99,15 @@ def forward(stack: Stack, job: Forward, first: int, last: int) -> bool:
         for t in range(job.steps):
             tape = job.tape + (t * job.batch + top) * width
             _step(stack, job, scratch, tape if direct else at + spare_at, t, top, rows, direct)
-            if given(job.tape) and not direct:
+            if streams:
                 stream(tape, at + spare_at, rows * width)
             if job.all_states:
                 offset = t * stack.layers * job.batch * stack.hidden
                 _move_state(stack, job, scratch, job.new_h + offset, job.new_c + offset, top, rows, False)
         if not job.all_states:
             _move_state(stack, job, scratch, job.new_h, job.new_c, top, rows, False)
-    settle_streams()
+    if streams:
+        settle_streams()
     release(memory)
     return True
 

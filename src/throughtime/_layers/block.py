@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._nest import Nest, copied, detached, leaves, needs_gradient, tree_map
+from .._nest import Nest, copied, detached, is_inexact, leaves, needs_gradient, tree_map
 from .attach import Cotangents, Gradients
 from .digest import differs, digest, noise
-from .graph import Graph, as_leaf, capture, weights_digest
+from .graph import Graph, as_leaf, capture, weights_among
 from .layer import Layer, States, moved
 from .masks import Masks
 from .saved import Keeper
@@ -74,7 +74,7 @@ class Block:
     def probe(self) -> Tensor | None:
         """Digests of the weights and of a fixed pull, which also shows what nodes hold beside their saved tensors."""
         graph, into = self.graph, Gradients()
-        weights = [source for source, _ in graph.sources if isinstance(source, nn.Parameter)]
+        weights = weights_among(graph.sources)
         if any(output.is_meta for output in graph.outputs):
             return None
         try:
@@ -85,7 +85,7 @@ class Block:
         dweights = into.of(weights)
         if any(gradient is None for gradient in dweights):  # `.to()` has taken a weight out of the graph
             return None
-        return torch.stack([weights_digest(graph.sources), digest([found, dweights], torch.device("cpu"))])
+        return torch.stack([digest(weights), digest([found, dweights])])
 
 
 def finite(tensor: Tensor) -> Tensor:
@@ -163,7 +163,7 @@ def agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
         b = b.to(a.device, a.dtype)
         if not a.numel():
             continue
-        if not a.is_floating_point() and not a.is_complex():
+        if not is_inexact(a):
             if not torch.equal(a, b):
                 return False
             continue

@@ -37,12 +37,12 @@ class Budget:
             *((p.dtype, p.requires_grad) for part in parts for p in part.parameters(False)),
         )
         # A trial of one step counts all that is needed once as that step's, so a longer one is preferred.
-        trials = [(2, *key), (min(job.grid.count, 2), *key)]
-        if not any(trial in self._costs for trial in trials):
+        trial = (2 if (2, key) in self._costs else min(job.grid.count, 2), key)
+        if trial not in self._costs:
             if len(self._costs) >= 32:
                 self._costs.clear()
-            self._costs[trials[1]] = job.measure(lasting)
-        return next(self._costs[trial] for trial in trials if trial in self._costs)
+            self._costs[trial] = job.measure(lasting)
+        return self._costs[trial]
 
 
 def job_of(layer: Layer, x: Nest, state: States, masks: Masks) -> Job:

@@ -5,20 +5,19 @@ import functools
 import torch
 from torch import Tensor
 
-from .._nest import Nest, leaves
+from .._nest import Nest, leaves, stored_values
 
 SIZE = 3
 
 
-def digest(nest: Nest, device: torch.device) -> Tensor:
+def digest(nest: Nest, device: torch.device | str = "cpu") -> Tensor:
     """The sum, a sum weighted by position, and a scale for both. NaN and inf count as zero.
 
     The plain sum is blind to a permutation, and to any change of a softmax.
     """
     total = torch.zeros(SIZE, dtype=torch.float32, device=device)
     for leaf in leaves(nest):
-        values = leaf.detach()
-        values = values.coalesce().values() if values.is_sparse else values
+        values = stored_values(leaf.detach())
         values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).float()
         weighted = values = torch.atleast_1d(values.nan_to_num(0, 0, 0))
         plain = values.sum()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._nest import Nest, copied, detached, gather, leaves, tree_map
+from .._nest import Nest, copied, detached, gather, is_inexact, leaves, tree_map
 from .attach import Gradients, unique
 from .block import Block, agree, evaluate
 from .branching import BranchWatch
@@ -115,17 +115,13 @@ def _pulls_alike(layer: Layer, block: Block, probes: dict[int, Block]) -> bool:
         [*spread(found), *_or_zeros(apart.of(sources), sources)],
     ]
     ours, theirs = (torch.cat([_numbers(part) for part in side]) for side in sides)
-    kinds = [leaf.dtype for leaf in leaves([block.y, block.after, sources]) if _inexact(leaf)]
+    kinds = [leaf.dtype for leaf in leaves([block.y, block.after, sources]) if is_inexact(leaf)]
     coarsest = max(torch.finfo(kind).eps for kind in (*kinds, autocast_dtype(ours.device) or torch.float64))
     return bool((ours - theirs).norm() <= min(coarsest**0.5, 0.05) * theirs.norm())
 
 
-def _inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
 def _random(like: Tensor) -> Tensor:
-    return torch.randn_like(like) if _inexact(like) else torch.zeros_like(like)
+    return torch.randn_like(like) if is_inexact(like) else torch.zeros_like(like)
 
 
 def _or_zeros(gradients: list[Tensor | None], like: Nest) -> Nest:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from .._memory.budget import Cost
-from .._nest import Nest, leaves, nbytes, refill, tree_map
+from .._nest import Nest, is_inexact, leaves, nbytes, refill, tree_map
 from .attach import Cotangents, Gradients
 from .digest import digest
 from .eager import repeatable
@@ -53,7 +53,7 @@ class Graph:
         wanted = (*[tensor for tensor in inputs if tensor is not None], *[leaf for _, leaf in sources])
         if not live or not wanted:
             return [None] * len(inputs)
-        if self.seal is not None and not torch.equal(self.seal, weights_digest(self.sources)):
+        if self.seal is not None and not torch.equal(self.seal, digest(weights_among(self.sources))):
             raise RuntimeError(
                 "A layer uses torch.utils.checkpoint, and its weights have changed inside the window, so old steps "
                 "would be recomputed with the new ones. A window needs their stored activations: drop the checkpoint."
@@ -138,13 +138,13 @@ def capture(
         kinds = tuple(map(type, nodes))
         names = {kind.__name__ for kind in set(kinds)}
         mixes = any("BatchNorm" in name for name in names) and any(getattr(n, "_saved_training", False) for n in nodes)
-        compiled, seal = "CompiledFunctionBackward" in names, weights_digest(sources) if watch.recomputes else None
-        graph = Graph(inputs, outputs, sources, saved, kinds, compiled, shared, mixes, seal)
+        seal = digest(weights_among(sources)) if watch.recomputes else None
+        graph = Graph(inputs, outputs, sources, saved, kinds, "CompiledFunctionBackward" in names, shared, mixes, seal)
         return tree_map(lambda tensor: as_leaf(tensor, tensor.requires_grad), result), graph
 
 
-def weights_digest(sources: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    return digest([source for source, _ in sources if isinstance(source, nn.Parameter)], torch.device("cpu"))
+def weights_among(sources: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    return [source for source, _ in sources if isinstance(source, nn.Parameter)]
 
 
 def _unpack(saved: Saved) -> Tensor:
@@ -154,7 +154,7 @@ def _unpack(saved: Saved) -> Tensor:
 
 
 def as_leaf(tensor: Tensor, needs_gradient: bool) -> Tensor:
-    return tensor.detach().requires_grad_(needs_gradient and (tensor.is_floating_point() or tensor.is_complex()))
+    return tensor.detach().requires_grad_(needs_gradient and is_inexact(tensor))
 
 
 def _guarded(tensors: list[Tensor]) -> tuple[list[Tensor | None], Node | None]:

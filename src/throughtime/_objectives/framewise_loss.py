@@ -18,7 +18,7 @@ from .._layers.layer import device_of
 from .._layers.meter import HalfWatch, Meter
 from .._layers.mixing import Unmixed, mixing_error
 from .._memory.budget import DEFAULT, Cost, parse_count, parse_memory, require
-from .._nest import Nest, as_tensors, describe, leaves, nbytes, tree_map
+from .._nest import Nest, as_tensors, describe, leaves, nbytes, stored_values, tree_map
 
 
 @eager
@@ -171,7 +171,7 @@ class _Sums:
             scale, own = 2.0 ** max(-14, min(exponent, 15 if losses.dtype is torch.float16 else 60)), Gradients()
             found = graph.pull([losses.new_full((), scale).expand_as(losses)], own)
             scaled = [*found, *own.of(sources)]
-            values = [(g.coalesce().values() if g.is_sparse else g) for g in scaled if g is not None]
+            values = [stored_values(g) for g in scaled if g is not None]
             if not 0 < size < math.inf or exponent <= -14 or all(each.isfinite().all() for each in values):
                 break
             self.headroom = scale * size / 16

@@ -15,7 +15,7 @@ from .._layers.attach import Cotangents, Gradients, attach
 from .._layers.graph import autocast_uncached
 from .._layers.layer import Layer, States, Trace, moved, single_steps
 from .._layers.masks import Masks
-from .._nest import Nest, copied, describe, detached, gather, leaves, refill, tree_map
+from .._nest import Nest, copied, describe, detached, gather, leaves, refill, stored_values, tree_map
 from .interrupts import uninterrupted
 from .losses import check_labels, mean_loss
 from .recipe import LABELLED, OVERFLOWS, SKIPPED, STEPS, UPDATES, Recipe, Stream
@@ -193,7 +193,7 @@ class Ordinary:
         if loss is None or not weights:
             return None
         found = torch.autograd.grad(loss, weights, allow_unused=True)
-        values = [each.coalesce().values() if each.is_sparse else each for each in found if each is not None]
+        values = [stored_values(each) for each in found if each is not None]
         norm = torch.nn.utils.get_total_norm(
             [each.to(torch.promote_types(each.dtype, torch.float32)) for each in values]
         )

@@ -319,7 +319,7 @@ class Stateful(nn.Module):
 
 def _is_state(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return any(isinstance(part, Tensor) and part.ndim > 1 for part in value) or any(map(_is_state, value))
+        return any(leaf.ndim > 1 for leaf in leaves(value))
     return isinstance(value, Tensor) and value.ndim > 2 and value.is_floating_point()
 
 

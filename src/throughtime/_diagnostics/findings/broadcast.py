@@ -12,7 +12,7 @@ from ..observe import names
 from ..observe.graph import Backward
 from ..observe.ops import Op, shape_of
 from ..observe.origins import Mark
-from ..observe.run import Check, Crash, Run
+from ..observe.run import Check, Run
 from ..observe.sites import Site
 from ..report import Severity
 
@@ -48,7 +48,6 @@ class LossBroadcasts(Check):
         self.widening: set[Site] = set()  # operations that add an axis
         self.intended: set[Site] = set()
         self.tables = False  # whether there has been any
-        self.failure: tuple[tuple[object, ...], Site, str] | None = None
 
     def on_op(self, op: Op) -> None:
         if op.name in ("unsqueeze", "__getitem__"):
@@ -74,11 +73,8 @@ class LossBroadcasts(Check):
         if op.name in _LOSSES and len(op.inputs) > 1:
             a, b = map(shape_of, op.inputs[:2])
             if a == (*b, 1) or b == (*a, 1):
-                self.failure = error.args, op.site, f"The prediction has shape {list(a)} and the target {list(b)}."
-
-    def on_crash(self, crash: Crash) -> None:
-        if self.failure and self.failure[0] == crash.error.args:
-            self.report("loss-broadcasts", "error", self.failure[1].line, self.failure[2], _FIX)
+                message = f"The prediction has shape {list(a)} and the target {list(b)}."
+                self.blame(error, "loss-broadcasts", op.site.line, message, _FIX)
 
     def _compare(self, op: Op, a: torch.Tensor, b: torch.Tensor) -> None:
         rank = max(a.dim(), b.dim())

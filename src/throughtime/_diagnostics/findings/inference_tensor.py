@@ -7,15 +7,16 @@ import torch
 from ..observe import names
 from ..observe.ops import Op, storage_of
 from ..observe.origins import WeakTable
-from ..observe.run import Check, Crash, Run
+from ..observe.run import Check, Run
 from ..observe.sites import Line
+
+_FIX = "Use torch.no_grad() instead, or clone the tensor afterwards. Reset a state that evaluation leaves."
 
 
 class InferenceTensor(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.made: WeakTable[tuple[Line, Line]] = WeakTable()  # by storage: where it was made, and where to mend it
-        self.failure: tuple[tuple[object, ...], Line, str] | None = None
 
     def on_op(self, op: Op) -> None:
         if not torch.is_inference_mode_enabled():
@@ -36,13 +37,8 @@ class InferenceTensor(Check):
                     f"iteration {self.run.iteration}, {op.site.line} uses it outside that mode, where it can be "
                     "neither saved for a backward pass nor written to."
                 )
-                self.failure = error.args, made[1], message
+                self.blame(error, "inference-tensor", made[1], message, _FIX)
                 return
-
-    def on_crash(self, crash: Crash) -> None:
-        if self.failure and self.failure[0] == crash.error.args:
-            fix = "Use torch.no_grad() instead, or clone the tensor afterwards. Reset a state that evaluation leaves."
-            self.report("inference-tensor", "error", *self.failure[1:], fix)
 
     def on_end(self) -> None:
         self.made.clear()

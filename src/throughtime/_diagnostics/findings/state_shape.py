@@ -10,7 +10,7 @@ from torch import nn
 from ..observe import names, source
 from ..observe.ops import Op, tensors
 from ..observe.origins import Cut, Origin
-from ..observe.run import Check, Crash, Run
+from ..observe.run import Check, Crash
 from ..observe.sites import Line, Site
 from .swapped_axes import SWAP_FIX
 
@@ -18,10 +18,6 @@ _COMBINING = frozenset({"add", "add_", "mul", "mul_", "sub", "cat", "concat", "l
 
 
 class StateShape(Check):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self.failure: tuple[tuple[object, ...], Line, str, str] | None = None
-
     def on_op_error(self, op: Op, error: Exception) -> None:
         """A cell written by hand fails where it combines the state with the input."""
         pairs = [(tensor, known) for tensor, known in zip(op.inputs, op.sources, strict=True) if tensor.dim() > 1]
@@ -36,12 +32,12 @@ class StateShape(Check):
                 known = self.run.lineage.of(value, op.site) if names.is_tensor(value) and value.dim() > 1 else None
                 if known and value.shape[0] in sizes and _is_state(known):
                     (batch,) = sizes - {value.shape[0]}
-                    self.failure = error.args, *self._explain(value, known, value.shape[0], batch, op.site, frames)
+                    finding = self._explain(value, known, value.shape[0], batch, op.site, frames)
+                    self.blame(error, "state-batch-mismatch", *finding)
                     return
 
     def on_crash(self, crash: Crash) -> None:
-        if self.failure and self.failure[0] == crash.error.args:
-            self.report("state-batch-mismatch", "error", *self.failure[1:])
+        if self.findings:  # a cell written by hand has been blamed
             return
         for frame, _ in reversed(crash.frames):
             found = names.variables(frame) if frame.f_code.co_name == "forward" else {}

@@ -97,6 +97,7 @@ class Run:
         return (created[0] if created else otherwise).line
 
     def listen(self, check: Check) -> None:
+        self._listeners.setdefault("on_crash", []).append(check.confirm)
         for event, default in vars(Check).items():
             if event.startswith("on_") and getattr(type(check), event) is not default:
                 keys = check.ops if event == "on_op" and check.ops else [event]
@@ -139,6 +140,7 @@ class Check:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.findings: dict[tuple[str, Line], Finding] = {}
+        self._blamed: tuple[tuple[object, ...], str, Line, str, str] | None = None
 
     def report(
         self, code: str, severity: Severity, line: Line, message: str, fix: str, explains: Iterable[str] = ()
@@ -149,6 +151,14 @@ class Check:
             self.findings[code, line] = Finding(
                 code, severity, line.file, line.number, message, fix, source.text(line), frozenset(explains)
             )
+
+    def blame(self, error: Exception, code: str, line: Line, message: str, fix: str) -> None:
+        """Report an error if this exception goes on to end the run: the script may yet catch it."""
+        self._blamed = error.args, code, line, message, fix
+
+    def confirm(self, crash: Crash) -> None:
+        if self._blamed and self._blamed[0] == crash.error.args:
+            self.report(self._blamed[1], "error", *self._blamed[2:])
 
     def on_op(self, op: Op) -> None:
         """A torch function has returned."""
