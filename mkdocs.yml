@@ -18,6 +18,7 @@ nav:
   - kernels.md
   - gpu.md
   - benchmarks.md
+  - glossary.md
   - api.md
   - architecture.md
 theme: readthedocs
