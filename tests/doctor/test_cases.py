@@ -12,6 +12,7 @@ from throughtime._cli.doctor_script import examine
 
 CASES = casebook.read()
 FAULTY = [case for case in CASES if case.code]
+MANUAL = (Path(__file__).parents[2] / "docs" / "doctor.md").read_text("utf-8")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -50,6 +51,11 @@ def test_a_correct_script_is_clean_and_undisturbed(case, folder, capsys, monkeyp
     assert watched == (capsys.readouterr().out, torch.get_rng_state().tolist())
 
 
-def test_the_manual_lists_each_code():
-    manual = (Path(__file__).parents[2] / "docs" / "doctor.md").read_text()
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == {case.code for case in FAULTY}
+def test_the_manual_has_an_entry_for_each_code():
+    entries = re.findall(r"^#### `([a-z-]+)`$", MANUAL, re.MULTILINE)
+    assert sorted(entries) == sorted({case.code for case in FAULTY})
+
+
+def test_the_manual_shows_the_real_report_for_its_script(write):
+    script, shown = re.search(r"```py\n(.*?)```.*?```console\n[^\n]*\n(.*?)\n```", MANUAL, re.DOTALL).groups()
+    assert str(examine([write(script)], None)[0]) == shown
