@@ -1,8 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+UV := $(BIN)/uv --quiet
+PYTEST := -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: run test bench bench-gpu docs
+# The oldest Python that the project supports, and the newest that its dependencies have wheels for.
+OLDEST_PYTHON := 3.11
+NEWEST_PYTHON ?= 3.15
+
+.PHONY: run test test-newest test-oldest bench bench-gpu docs check-python
 
 run: .venv/.run
 	$(BIN)/throughtime forecast $(ARGS)
@@ -11,7 +17,20 @@ test: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(ARGS)
+
+test-newest: .venv/.uv
+	$(UV) venv --clear --python $(NEWEST_PYTHON) .venv-newest
+	$(UV) pip install --python .venv-newest --upgrade -e '.[test]'
+	OMP_NUM_THREADS=1 .venv-newest/bin/python $(PYTEST) $(ARGS)
+
+# The test tools have no lower bounds, so only what users install is pinned to its oldest version.
+test-oldest: .venv/.uv
+	$(UV) venv --clear --python $(OLDEST_PYTHON) .venv-oldest
+	$(UV) pip compile --python .venv-oldest --resolution lowest-direct --no-deps \
+		--extra video --extra rl pyproject.toml -o .venv-oldest/lower-bounds.txt
+	$(UV) pip install --python .venv-oldest -c .venv-oldest/lower-bounds.txt -e '.[test]'
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python $(PYTEST) $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -23,7 +42,14 @@ bench-gpu:
 docs: .venv/.test
 	$(BIN)/mkdocs build --strict
 
-.venv/pyvenv.cfg:
+# It checks the Python of .venv if there is one, or else the Python that will create .venv.
+check-python:
+	@$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -c 'import sys; \
+	sys.version_info >= tuple(map(int, "$(OLDEST_PYTHON)".split("."))) or sys.exit( \
+	"throughtime needs Python $(OLDEST_PYTHON) or newer, but %s is Python %s.\n" % (sys.executable, sys.version.split()[0]) \
+	+ "$(if $(wildcard $(BIN)/python),Delete .venv and name,Name) a newer one, such as: make $(MAKECMDGOALS) PYTHON=python3.12")'
+
+.venv/pyvenv.cfg: | check-python
 	$(PYTHON) -m venv .venv
 
 .venv/.run: pyproject.toml constraints.txt | .venv/pyvenv.cfg
@@ -37,3 +63,7 @@ docs: .venv/.test
 .venv/.bench: pyproject.toml constraints.txt | .venv/pyvenv.cfg
 	$(PIP) -e '.[bench,video]'
 	touch $@ .venv/.run
+
+.venv/.uv: | .venv/pyvenv.cfg
+	$(PIP) uv
+	touch $@

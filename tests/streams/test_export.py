@@ -3,7 +3,6 @@
 import copy
 
 import cells
-import onnxruntime
 import oracle
 import pytest
 import torch
@@ -73,7 +72,11 @@ def test_exported_with_a_dynamic_batch(name, tmp_path):
     state = step.start(x_t)
     shapes = {0: batch}, tuple({part.shape.index(7): batch} for part in state)
     program = torch.export.export(step, (x_t, *state), dynamic_shapes=shapes)
+    for rows in 1, 3:
+        for run in step, program.module():
+            agrees(run, rnn, rows)
     torch.onnx.export(program, f=tmp_path / "step.onnx", verbose=False)
+    onnxruntime = pytest.importorskip("onnxruntime")  # it has no wheels for the newest Python
     session = onnxruntime.InferenceSession(tmp_path / "step.onnx")
 
     def through_onnx(*given):
@@ -81,8 +84,7 @@ def test_exported_with_a_dynamic_batch(name, tmp_path):
         return map(torch.from_numpy, session.run(None, {slot.name: each.numpy() for slot, each in pairs}))
 
     for rows in 1, 3:
-        for run in step, program.module(), through_onnx:
-            agrees(run, rnn, rows)
+        agrees(through_onnx, rnn, rows)
 
 
 def test_a_stock_layer_that_runs_its_own_forward_is_exported_too():
