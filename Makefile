@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+# Several pinned versions have no wheels for Python 3.15 or later, which therefore gets the newest versions.
+PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" if sys.version_info < (3, 15) else "")')
+PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile $(PINS)
 UV := $(BIN)/uv --quiet
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
