@@ -37,9 +37,9 @@ def test_each_piece_has_its_own_backward():
     [
         (torch.ones(4), 0, 0, ValueError, "steps must be at least 1, but got 0"),
         (torch.ones(4), 2.0, 0, TypeError, "whole number"),
-        (torch.ones(4), 2, 1, ValueError, "dim=1 is no axis"),
+        (torch.ones(4), 2, 1, ValueError, "no axis dim=1"),
         ((torch.ones(4, 2), torch.ones(5, 2)), 2, 0, ValueError, r"\[\[4, 2\], \[5, 2\]\]"),
-        ([1, 2, 3], 2, 0, TypeError, "needs a tensor"),
+        ([1, 2, 3], 2, 0, TypeError, "holds no tensor"),
     ],
 )
 def test_bad_input(tensors, steps, dim, error, message):

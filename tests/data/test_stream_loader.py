@@ -183,7 +183,7 @@ def test_state_of_version_1():
     ("change", "message"),
     [
         ({"version": 2}, "format version 2"),
-        ({"item": None}, "damaged one: 'item'"),
+        ({"item": None}, "damaged: 'item'"),
         ({"item": 99}, "item 99 of 7"),
         ({"steps": 4}, "steps was 4 and is 3"),
         ({"lengths_checksum": 1}, "lengths_checksum was 1"),

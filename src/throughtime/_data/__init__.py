@@ -1,1 +1,1 @@
-"""Cutting and packing streams."""
+"""`split` and `StreamLoader`: feeding long sequences to a model in consecutive chunks."""

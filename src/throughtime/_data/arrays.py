@@ -1,4 +1,4 @@
-"""Nests whose leaves may be NumPy arrays, which is how data on disk arrives."""
+"""Support for NumPy arrays, memory-mapped ones included, wherever the data helpers accept tensors."""
 
 import mmap
 from typing import Any
@@ -12,7 +12,7 @@ Array = Tensor | np.ndarray
 
 
 def flatten_arrays(nest: Nest) -> tuple[list[Any], Spec]:
-    """`flatten`, with NumPy arrays among the leaves and not passed over as constants."""
+    """Like `flatten`, but NumPy arrays count as leaves too, where `flatten` treats them as constants."""
     flat: list[Any]
     flat, spec = flatten(nest)
     for position, value in spec.constants:
@@ -21,8 +21,8 @@ def flatten_arrays(nest: Nest) -> tuple[list[Any], Spec]:
     return [leaf for leaf in flat if isinstance(leaf, Array)], spec._replace(constants=constants)
 
 
-class _Call:
-    """Pickles as the result of a call that is made when it is unpickled."""
+class _LazyCall:
+    """Unpickling this object calls ``call[0](*call[1:])`` and gives the result in its place."""
 
     def __init__(self, *call: Any) -> None:
         self.call = call
@@ -31,17 +31,18 @@ class _Call:
         return self.call[0], self.call[1:]
 
 
-def by_reference(leaf: Array, files: dict[int, _Call]) -> Any:
-    """What to pickle for `leaf`: for a memory map, its place in the file, since NumPy would pickle all its data.
+def by_reference(leaf: Array, files: dict[int, _LazyCall]) -> Any:
+    """Return what to pickle for `leaf`: for a memory-mapped array, only its position in the file.
 
-    `files` remembers the maps seen so far, so that slices of one file share one map again.
+    NumPy would pickle all the data of such an array, and so copy it into every `DataLoader` worker. `files` remembers
+    the maps that were seen so far, so that slices of one file share one map again after unpickling.
     """
     root: Any = leaf
     while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
         root = root.base
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and isinstance(leaf, np.ndarray)):
         return leaf
-    if root.filename is None or root.mode == "c":  # its data is not, or may not be, that of a named file
+    if root.filename is None or root.mode == "c":  # no file to reopen, or a copy-on-write map that may differ from it
         return leaf
-    file = files.setdefault(id(root), _Call(np.memmap, root.filename, np.uint8, "r", root.offset, (root.nbytes,)))
-    return _Call(np.ndarray, leaf.shape, leaf.dtype, file, leaf.ctypes.data - root.ctypes.data, leaf.strides)
+    file = files.setdefault(id(root), _LazyCall(np.memmap, root.filename, np.uint8, "r", root.offset, (root.nbytes,)))
+    return _LazyCall(np.ndarray, leaf.shape, leaf.dtype, file, leaf.ctypes.data - root.ctypes.data, leaf.strides)

@@ -1,4 +1,7 @@
-"""Which steps of which sequence go into which lane: integer logic, with no tensor in sight."""
+"""Decide which steps of which sequence go into which lane. A lane is everything that one row of the batch gets.
+
+This file works with lengths and indices alone, so it can be tested without tensors.
+"""
 
 import heapq
 from bisect import bisect_right
@@ -22,7 +25,7 @@ class Run(NamedTuple):
 
 
 class Lane:
-    """Runs laid end to end. The state starts afresh with each of them."""
+    """The runs that one row of the batch gets in an epoch, end to end. The row's state is reset before each run."""
 
     def __init__(self, runs: list[Run]) -> None:
         self.runs = runs
@@ -30,7 +33,10 @@ class Lane:
         self.steps = self.offsets[-1]
 
     def between(self, begin: int, end: int) -> Iterator[tuple[int, Run, bool]]:
-        """Yield what fills the lane's steps `begin:end`: its offset from `begin`, its source, and if it is a start."""
+        """Yield the parts of runs that fill the lane's steps `begin:end`.
+
+        Each part comes as its offset from `begin`, the steps that it holds, and whether it is the beginning of its run.
+        """
         index = bisect_right(self.offsets, begin) - 1
         while index < len(self.runs) and self.offsets[index] < end:
             run, offset = self.runs[index], self.offsets[index]
@@ -43,10 +49,11 @@ class Lane:
 def pack(lengths: Sequence[int], count: int, rng: np.random.Generator | None = None) -> list[Lane]:
     """Spread sequences of these `lengths` over `count` lanes, in random order if `rng` is given.
 
-    The longest run goes to the shortest lane (Graham's rule: the longest lane is within 4/3 of the best possible).
-    Shuffling breaks ties and orders the lanes and their runs, so the lanes' lengths are the same in every epoch.
+    The longest remaining run always goes to the shortest lane. This is Graham's rule, which keeps the longest lane
+    within 4/3 of the best possible length. Shuffling only breaks ties and reorders the lanes and the runs within them,
+    so the lanes have the same lengths in every epoch.
     """
-    runs = _cut(lengths, count)
+    runs = _make_runs(lengths, count)
     order = list(range(len(runs))) if rng is None else rng.permutation(len(runs)).tolist()
     runs = [runs[index] for index in order]
     members: list[list[int]] = [[] for _ in range(count)]
@@ -59,8 +66,11 @@ def pack(lengths: Sequence[int], count: int, rng: np.random.Generator | None = N
     return [Lane([runs[index] for index in sorted(lane)]) for lane in members]
 
 
-def _cut(lengths: Sequence[int], count: int) -> list[Run]:
-    """Make `count` runs or more, if there are that many steps. A cut loses context, so none is made without need."""
+def _make_runs(lengths: Sequence[int], count: int) -> list[Run]:
+    """Make a run of each sequence, and cut the longest ones until there are `count` runs, if there are that many steps.
+
+    The model loses its context at every cut, so no more cuts are made than it takes to fill every lane.
+    """
     pieces = {sequence: 1 for sequence, length in enumerate(lengths) if length}
     longest = [(-float(lengths[sequence]), sequence) for sequence in pieces]
     heapq.heapify(longest)

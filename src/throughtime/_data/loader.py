@@ -1,4 +1,4 @@
-"""Serve sequences of any lengths as continuous lanes."""
+"""`StreamLoader`: batches of sequences of any lengths, in which each row continues from one batch to the next."""
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +20,10 @@ FORMAT_VERSION = 1
 
 
 class StreamItem(NamedTuple):
-    """What `StreamLoader` yields: the next steps of every lane. With `batch_first`, the first two axes are swapped.
+    """One batch from a `StreamLoader`, which holds the next steps of every row.
+
+    Pass `starts` and `lengths` to your `Stateful`, and use `mask` to leave the padding out of the loss. With
+    `batch_first=True`, the first two axes of `data`, `starts` and `mask` are swapped.
 
     Example:
         >>> data, starts, lengths, mask = next(iter(tt.StreamLoader([torch.ones(5, 3), torch.ones(2, 3)], 2, 4)))
@@ -28,36 +31,41 @@ class StreamItem(NamedTuple):
         (torch.Size([4, 2, 3]), [4, 2])
     """
 
-    data: Any  # in the form of a sequence; each tensor is [steps, batch, ...], with zeros as padding
+    data: Any  # has the structure of one sequence; each tensor is [steps, batch, ...], padded with zeros
     starts: Tensor  # [steps, batch], true where a sequence starts
-    lengths: Tensor  # [batch], the number of real steps; padding comes after them
+    lengths: Tensor  # [batch], the number of real steps in each row; padding comes after them
     mask: Tensor  # [steps, batch], true on real steps
 
 
 class StreamLoader(IterableDataset[StreamItem]):
-    """Pack sequences into `batch_size` continuous lanes, and serve `steps` steps of each at a time.
+    """Make batches for truncated BPTT from a list of sequences of any lengths.
 
-    Use it for truncated BPTT: row `i` of an item goes on where row `i` of the one before ended, so a `Stateful` can
-    carry its state. Items are named tuples of `data`, `starts`, `lengths` and `mask`, always of the same shapes.
+    The loader assigns each sequence to one row of the batch, and lays the sequences of a row end to end. Each item that
+    it yields holds the next `steps` steps of every row, so a `Stateful` can carry its state from one item to the next.
+    An item is a `StreamItem`: a named tuple of `data`, `starts`, `lengths` and `mask`. All items have the same shapes.
 
-    Every step comes exactly once an epoch, and every rank gets equally many items, in every epoch. Every lane starts
-    in an epoch's first item, so no reset is needed. Sequences stay whole unless there are fewer than lanes; then the
-    longest are cut, and each piece is marked as a start. A lane that ends early is padded, so with very uneven
-    sequences a rank can get items that are all padding.
+    Every step comes exactly once in an epoch. The first item marks a sequence start in every row, so you need not reset
+    the state between epochs. Sequences stay whole unless there are fewer sequences than rows. In that case the longest
+    ones are cut, and each part counts as a sequence of its own.
 
-    Only the steps of one item are copied at a time, so sequences may be memory-mapped. For workers, use
-    `DataLoader(loader, batch_size=None, num_workers=n)`, which keeps the order.
+    A row that ends early is padded. In distributed training every rank gets the same number of items, so with very
+    uneven sequences a rank can get items that are all padding.
+
+    Only the steps of one item are copied at a time, so the sequences may be memory-mapped. To use worker processes,
+    wrap the loader as `DataLoader(loader, batch_size=None, num_workers=n)`, which keeps the order of the items.
 
     Args:
-        sequences: A list of tensors or NumPy arrays, or of nests of them, with time first and any lengths.
-            Every rank passes the same list.
-        batch_size: Lanes on each rank.
-        steps: Steps in each item.
-        shuffle: Draw the order of the sequences from `seed` and the epoch. Call `set_epoch` before each epoch.
-        seed: The same on every rank.
-        rank: This process's rank; by default that of `torch.distributed` if it is initialised, else 0.
-        world_size: The number of ranks, with the same default. `world_size=1` gives this process all the data.
-        batch_first: Serve `[batch, steps, ...]`. The sequences still have time first.
+        sequences: A list of sequences. Each is a tensor or NumPy array with time as its first axis, or nested tuples,
+            lists or dicts of them, such as `(inputs, targets)`. Every rank must pass the same list.
+        batch_size: The number of rows in each item, on each rank.
+        steps: The number of time steps in each item.
+        shuffle: Whether to shuffle the sequences. The order depends on `seed` and the epoch, so call `set_epoch`
+            before each epoch.
+        seed: The seed for shuffling. It must be the same on every rank.
+        rank: The rank of this process. By default it is taken from `torch.distributed` if that is running, or is 0.
+        world_size: The number of ranks. By default it is taken from `torch.distributed` too, or is 1. Pass 1 to give
+            this process all the data.
+        batch_first: Whether to yield `[batch, steps, ...]`. The sequences that you pass in still have time first.
 
     Example:
         >>> import torch, throughtime as tt
@@ -82,9 +90,9 @@ class StreamLoader(IterableDataset[StreamItem]):
     ) -> None:
         self.batch_size, self.steps = at_least(1, batch_size=batch_size), at_least(1, steps=steps)
         self.shuffle, self.seed, self.batch_first = bool(shuffle), at_least(0, seed=seed), batch_first
-        self.rank, self.world_size = _place(rank, world_size)
-        self._assumed_alone = world_size is None and not _running()
-        self._sequences, self._empty = _check(sequences)
+        self.rank, self.world_size = _rank_and_world_size(rank, world_size)
+        self._assumed_alone = world_size is None and not _is_distributed()
+        self._sequences, self._empty = _flatten_sequences(sequences)
         self._lengths = [len(leaves[0]) for leaves in self._sequences]
         self._checksum = zlib.crc32(np.array(self._lengths, "<i8").tobytes())
         longest = max(lane.steps for lane in pack(self._lengths, self.batch_size * self.world_size))
@@ -93,7 +101,7 @@ class StreamLoader(IterableDataset[StreamItem]):
         self._served = 0
 
     def __len__(self) -> int:
-        """The items in a whole epoch."""
+        """The number of items in a whole epoch."""
         return self._count
 
     @property
@@ -109,17 +117,20 @@ class StreamLoader(IterableDataset[StreamItem]):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass. Naming the epoch that was just restored keeps the restored position."""
+        """Set the epoch, which decides the shuffled order. Call it before each epoch.
+
+        If `load_state_dict` has just restored this very epoch, the restored position is kept.
+        """
         if at_least(0, epoch=epoch) != self.epoch:
             self._position.move(epoch, 0)
             self._served = 0
 
     def __iter__(self) -> Iterator[StreamItem]:
-        if self._assumed_alone and _running() and dist.get_world_size() > 1:
+        if self._assumed_alone and _is_distributed() and dist.get_world_size() > 1:
             raise RuntimeError(
                 f"This StreamLoader was built before torch.distributed started, so each of the {dist.get_world_size()} "
                 "ranks would get all the data. Build it after init_process_group (with Lightning, in "
-                "train_dataloader), or pass world_size=1 if that is meant."
+                "train_dataloader), or pass world_size=1 if every rank should get all the data."
             )
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 0)
@@ -135,13 +146,15 @@ class StreamLoader(IterableDataset[StreamItem]):
         self._served = 0
 
     def state_dict(self, *, consumed: int | None = None) -> dict[str, int]:
-        """The position after the last item served, as plain numbers. It is the same on every rank.
+        """Return the epoch and the position after the last item that was yielded, to save in a checkpoint.
 
-        Once a pass has run to its end, the position is the start of the next pass, in the same epoch.
+        The result holds plain numbers, and is the same on every rank. When a loop over the loader has finished, the
+        position goes back to the first item of the same epoch. To save between two epochs, call `set_epoch(epoch + 1)`
+        first.
 
         Args:
-            consumed: How many of this epoch's items the training loop has used. It is needed where something reads
-                ahead, as `DataLoader` workers do.
+            consumed: How many items of this epoch the training loop has used. Pass it if something reads ahead of
+                the loop, as `DataLoader` workers do.
         """
         if consumed is None and self._position.in_workers:
             raise RuntimeError(
@@ -150,22 +163,27 @@ class StreamLoader(IterableDataset[StreamItem]):
             )
         item = self._served if consumed is None else at_least(0, consumed=consumed)
         if item > self._count:
-            raise ValueError(f"Got consumed={item}, but an epoch has {self._count} items. Count within the epoch.")
-        return {"version": FORMAT_VERSION, "epoch": self.epoch, "item": item, **self._identity()}
+            raise ValueError(f"Got consumed={item}, but an epoch has {self._count} items. Count this epoch's only.")
+        return {"version": FORMAT_VERSION, "epoch": self.epoch, "item": item, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Make the next pass go on from a saved position. A state that does not fit is refused and changes nothing."""
+        """Make the next loop over the loader continue from a position that `state_dict` returned.
+
+        Raises:
+            ValueError: The state is damaged, has a newer format version, or comes from a loader with other settings
+                or sequence lengths. The loader is then unchanged.
+        """
         version = state.get("version") if isinstance(state, Mapping) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise ValueError(
                 f"This StreamLoader state has format version {version}, and this throughtime reads up to "
                 f"{FORMAT_VERSION}. Upgrade throughtime."
             )
-        identity = self._identity()
-        for key in ("version", "epoch", "item", *identity):
+        settings = self._settings()
+        for key in ("version", "epoch", "item", *settings):
             if version is None or not isinstance(state.get(key), int) or state[key] < 0:
-                raise ValueError(f"This is no StreamLoader state, or a damaged one: {key!r} is missing or invalid.")
-        if changed := [f"{key} was {state[key]} and is {now}" for key, now in identity.items() if state[key] != now]:
+                raise ValueError(f"This is not a StreamLoader state, or it is damaged: {key!r} is missing or invalid.")
+        if changed := [f"{key} was {state[key]} and is {now}" for key, now in settings.items() if state[key] != now]:
             raise ValueError(
                 f"This state was saved by a different StreamLoader: {'; '.join(changed)}. "
                 "Build the loader as before, or begin a new epoch without the state."
@@ -187,8 +205,8 @@ class StreamLoader(IterableDataset[StreamItem]):
         other._position.move(self.epoch, self._position.first)
         return other
 
-    def _identity(self) -> dict[str, int]:
-        """Everything that decides which steps an item holds."""
+    def _settings(self) -> dict[str, int]:
+        """The settings that decide which steps an item holds. A saved position is valid only if they are unchanged."""
         return {
             "batch_size": self.batch_size,
             "steps": self.steps,
@@ -200,13 +218,14 @@ class StreamLoader(IterableDataset[StreamItem]):
         }
 
     def _item(self, lanes: list[Lane], begin: int) -> StreamItem:
+        """Build the item that holds the `steps` steps of each lane from `begin` on."""
         empties, spec = flatten(self._empty)
         shape = (self.batch_size, self.steps)
         starts, lengths = np.zeros(shape, bool), np.zeros(self.batch_size, np.int64)
-        parts: list[list[Tensor]] = []  # lane after lane, so that each tensor takes one copy and not one for each run
+        parts: list[list[Tensor]] = []  # of all lanes in turn, so that one torch.cat builds each tensor
         for row, lane in enumerate(lanes):
             for offset, run, is_start in lane.between(begin, begin + self.steps):
-                parts.append([_tensor(leaf[run.begin : run.end]) for leaf in self._sequences[run.sequence]])
+                parts.append([_as_tensor(leaf[run.begin : run.end]) for leaf in self._sequences[run.sequence]])
                 starts[row, offset], lengths[row] = is_start, offset + run.steps
             if padding := self.steps - int(lengths[row]):
                 parts.append([empty.new_zeros(padding, *empty.shape[1:]) for empty in empties])
@@ -220,19 +239,20 @@ class StreamLoader(IterableDataset[StreamItem]):
         return StreamItem(unflatten(data, spec), arranged(flags[0]), flags[1], arranged(flags[2]))
 
 
-def _tensor(array: Array) -> Tensor:
+def _as_tensor(array: Array) -> Tensor:
     if isinstance(array, Tensor):
         return array
-    # The copy is writable, in order and in this machine's byte order, none of which a map of a file need be.
+    # A memory-mapped array may be read-only, reversed or in another byte order, and torch supports none of those.
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
 
 
-def _running() -> bool:
+def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    running = _running()
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Return the rank and the world size, with those that were not given taken from `torch.distributed`."""
+    running = _is_distributed()
     world_size = (dist.get_world_size() if running else 1) if world_size is None else at_least(1, world_size=world_size)
     if rank is None and world_size > 1 and not running:
         raise ValueError(f"Got world_size={world_size} and no rank, and torch.distributed is not running. Pass rank=.")
@@ -242,8 +262,11 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def _check(sequences: Iterable[Nest]) -> tuple[list[list[Array]], Nest]:
-    """Return each sequence's leaves, and a sequence of no steps that shows their common form."""
+def _flatten_sequences(sequences: Iterable[Nest]) -> tuple[list[list[Array]], Nest]:
+    """Check that the sequences differ only in length, and return the tensors of each.
+
+    The second result is a sequence of zero steps, from which padding takes its structure, shapes and dtypes.
+    """
     if isinstance(sequences, Array | Mapping):
         raise TypeError(
             f"StreamLoader takes a list of sequences, but got a {type(sequences).__name__}. "
@@ -262,16 +285,16 @@ def _check(sequences: Iterable[Nest]) -> tuple[list[list[Array]], Nest]:
                 f"Sequence {index} has the shapes {[list(leaf.shape) for leaf in leaves]}. "
                 "Its tensors must all have time first, and the same number of steps."
             )
-        empties = [_tensor(leaf[:0]) for leaf in leaves]
+        empties = [_as_tensor(leaf[:0]) for leaf in leaves]
         steps = [(list(empty.shape[1:]), empty.dtype, str(empty.device)) for empty in empties]
         expected = expected or (steps, spec)
         if (steps, spec) != expected:
             raise ValueError(
                 f"A step of sequence {index} is {unflatten(steps, spec)}, but one of sequence 0 is "
                 f"{unflatten(*expected)}. Sequences may differ only in length, which is their first axis. "
-                "Inputs and their targets go in together, as [(x, y)]."
+                "To pass inputs with their targets, make each sequence a pair: [(x1, y1), (x2, y2)]."
             )
     if not any(len(leaves[0]) for leaves, _ in flat):
-        raise ValueError(f"StreamLoader got {len(flat)} sequences with no step in all. Pass at least one step.")
+        raise ValueError(f"StreamLoader got {len(flat)} sequences and no steps. Pass at least one step.")
     leaves, spec = flat[0]
-    return [each for each, _ in flat], unflatten([_tensor(leaf[:0]).detach().clone() for leaf in leaves], spec)
+    return [each for each, _ in flat], unflatten([_as_tensor(leaf[:0]).detach().clone() for leaf in leaves], spec)

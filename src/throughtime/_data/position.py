@@ -1,4 +1,4 @@
-"""Where a loader's next pass begins, kept where `DataLoader` workers can see it."""
+"""A loader's epoch and resume position, kept where `DataLoader` workers can see them."""
 
 import contextlib
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 MAX_WORKERS = 256
-_EPOCH, _IN_WORKERS, _FIRST = range(3)
+_EPOCH, _IN_WORKERS, _FIRST = range(3)  # indices into the shared tensor; worker w has the slot _FIRST + w
 
 
 class Position:
-    """The epoch, and the item at which to resume, in shared memory.
+    """The epoch, and the item at which the next pass over the data begins, in shared memory.
 
-    Workers hold copies of the loader. In ordinary attributes, persistent workers would never see a new epoch, and
-    new workers would skip to the resumed item in every epoch. Each worker has its own slot, so none needs a lock.
+    Each worker holds a copy of the loader. If these were ordinary attributes, persistent workers would never see a new
+    epoch, and newly started workers would skip to the resumed item in every epoch. Each worker has its own copy of the
+    resume position, which it clears when it has used it, so no lock is needed.
     """
 
     def __init__(self) -> None:
@@ -33,7 +34,7 @@ class Position:
 
     @property
     def in_workers(self) -> bool:
-        """Whether the latest pass was made by workers, which run ahead of the training loop."""
+        """Whether the latest pass was made by workers, which read ahead of the training loop."""
         return bool(self._slots[_IN_WORKERS])
 
     @property
@@ -45,9 +46,12 @@ class Position:
         slots[_EPOCH], slots[_IN_WORKERS], slots[_FIRST:] = epoch, False, first
 
     def begin(self, worker: int, workers: int) -> int:
-        """Return the first item of this pass; later passes begin at 0. `workers` is 0 in the main process."""
+        """Return the item at which this pass begins, and make later passes begin at item 0.
+
+        `workers` is the number of `DataLoader` workers, or 0 in the main process.
+        """
         if workers > MAX_WORKERS:
-            raise ValueError(f"StreamLoader serves at most {MAX_WORKERS} workers, but got num_workers={workers}.")
+            raise ValueError(f"StreamLoader supports at most {MAX_WORKERS} workers, but got num_workers={workers}.")
         slots = self._slots.numpy()
         first = int(slots[_FIRST + worker])
         slots[_FIRST + worker] = slots[_FIRST + workers :] = 0

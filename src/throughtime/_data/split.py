@@ -1,4 +1,4 @@
-"""Cut a long stream into consecutive pieces."""
+"""`split`: cut tensors into consecutive chunks along their time axis."""
 
 import operator
 from collections.abc import Sequence
@@ -11,21 +11,23 @@ _Form = TypeVar("_Form")
 
 
 def split(tensors: _Form, steps: int, *, dim: int) -> Sequence[_Form]:
-    """Cut a tensor, or a nest of them, into consecutive pieces of `steps` steps.
+    """Cut one or several tensors into consecutive chunks of `steps` time steps.
 
-    Use it to feed a `Stateful` one segment at a time when the batch is already laid out. For a list of sequences of
-    different lengths, use `StreamLoader`.
+    Use it for truncated BPTT when your data already has a time axis and a batch axis: feed the chunks to a `Stateful`
+    one after another. For a list of sequences of different lengths, use `StreamLoader`.
 
-    The pieces are views, made on demand: nothing is copied, and gradients flow through them. The last piece is
-    shorter if `steps` does not divide the length.
+    The chunks are views, so nothing is copied and gradients flow through them. The last chunk is shorter if `steps`
+    does not divide the length.
 
     Args:
-        tensors: A tensor, or tuples, lists and dicts of them. NumPy arrays are cut too; `None` passes through.
-        steps: Steps in each piece.
-        dim: The time axis of every tensor. It has no default, since a cut along the batch would go unnoticed.
+        tensors: A tensor or NumPy array, or nested tuples, lists or dicts of them. A `None` among them is kept.
+        steps: The number of time steps in each chunk.
+        dim: The time axis of every tensor. It has no default, because splitting along the batch by mistake would
+            raise no error.
 
     Returns:
-        The pieces, each in the form of `tensors`. They have a `len`, can be indexed, and can be iterated many times.
+        The chunks, each with the structure of `tensors`. You can index the result, take its `len`, and iterate over it
+        many times.
 
     Example:
         >>> import torch, throughtime as tt
@@ -36,20 +38,23 @@ def split(tensors: _Form, steps: int, *, dim: int) -> Sequence[_Form]:
     steps = at_least(1, steps=steps)
     leaves, spec = flatten_arrays(tensors)
     if not leaves:
-        raise TypeError(f"split needs a tensor or a nest of tensors, but got a {type(tensors).__name__} with none.")
+        raise TypeError(
+            f"split got a {type(tensors).__name__} that holds no tensor. Pass a tensor or NumPy array, or tuples, "
+            "lists or dicts of them."
+        )
     shapes = [list(leaf.shape) for leaf in leaves]
     if any(not -len(shape) <= operator.index(dim) < len(shape) for shape in shapes):
-        raise ValueError(f"dim={dim} is no axis of some of the shapes {shapes}. Pass only tensors with a time axis.")
+        raise ValueError(f"Some of the shapes {shapes} have no axis dim={dim}. Pass only tensors with a time axis.")
     if len({shape[dim] for shape in shapes}) > 1:
         raise ValueError(
             f"The tensors differ in length along dim={dim}: their shapes are {shapes}. "
-            "Give them all their time axis at that place, and the same number of steps."
+            "Every tensor must have its time axis there, and the same number of steps."
         )
     return Pieces(leaves, spec, dim, range(0, shapes[0][dim], steps), steps)
 
 
 class Pieces(Sequence[Any]):
-    """What `split` returns."""
+    """What `split` returns: a sequence that makes each chunk when it is asked for."""
 
     def __init__(self, leaves: list[Array], spec: Spec, dim: int, begins: range, steps: int) -> None:
         self._leaves, self._spec, self._dim, self._begins, self._steps = leaves, spec, dim, begins, steps
@@ -65,7 +70,7 @@ class Pieces(Sequence[Any]):
 
 
 def at_least(least: int, /, **named: Any) -> int:
-    """Return the one named argument as an `int`, or say what is wrong with it."""
+    """Return the single keyword argument as an `int`. Raise an error that names it unless it is at least `least`."""
     ((name, value),) = named.items()
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, but got {value!r}.")

@@ -1,1 +1,1 @@
-"""Losses, and gradients from outside autograd."""
+"""Losses that plain autograd cannot give: computed a few frames at a time, or from an outside gradient or a reward."""

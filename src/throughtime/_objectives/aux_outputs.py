@@ -1,4 +1,4 @@
-"""What the function of `framewise_loss` returns beside its losses."""
+"""The `has_aux` option of `framewise_loss`: extra results that the user's function returns beside its losses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from .._nest import Nest, describe, detached, leaves
 
 
 class LossFunction:
-    """The user's function. Called, it gives the losses alone."""
+    """Wraps the user's function, so that calling it gives only the losses, whether or not it has extra results."""
 
     def __init__(self, fn: Callable[..., Any], has_aux: bool) -> None:
         self.fn, self.has_aux = fn, has_aux
@@ -18,6 +18,7 @@ class LossFunction:
         return self.with_aux(*frames)[0]
 
     def with_aux(self, *frames: Nest) -> tuple[Any, Nest]:
+        """Return the losses and the checked, detached extra results, which are None without `has_aux`."""
         result, count = self.fn(*frames), len(leaves(frames)[0])
         if not self.has_aux:
             return result, None
@@ -26,6 +27,6 @@ class LossFunction:
         if any(leaf.shape[:1] != (count,) for leaf in leaves(result[1])):
             raise ValueError(
                 f"fn got {count} frame(s) and returned an aux of {describe(result[1])}. Each of its tensors must be "
-                "[n, ...], with an entry for each frame. Reduce it after the call."
+                "[n, ...], with an entry for each frame. Take any sum or mean after framewise_loss has returned."
             )
         return result[0], detached(result[1])

@@ -1,4 +1,9 @@
-"""`framewise_loss` for a backward pass that is not linear, which must see the cotangent that the plain loss has."""
+"""The slower path of `framewise_loss`, for a function whose backward pass is not linear, such as one that clips.
+
+The fast path backpropagates each chunk at once, and rescales the gradients when the gradient of the loss is known. That
+is wrong unless the backward pass is linear. Here the chunks are recomputed during `backward()` instead, so they get the
+same gradients as in a plain loss.
+"""
 
 from collections.abc import Callable
 
@@ -20,8 +25,8 @@ from .aux_outputs import LossFunction
 _TRIAL_FRAMES = 3
 
 
-class Holder(Wrapper):
-    """A function as a module, so that the modules that it uses are found."""
+class FunctionModule(Wrapper):
+    """Wraps a function as a module, so that the library can find the modules that the function uses."""
 
     stateless = True
 
@@ -31,19 +36,26 @@ class Holder(Wrapper):
 
 
 class DeferredLoss:
+    """One call of `framewise_loss` that leaves all backward passes to `backward()`."""
+
     def __init__(self, fn: LossFunction, args: Nest, grid: Grid, device: torch.device) -> None:
         self.fn, self.args, self.grid, self.device = fn, args, grid, device
-        self.elements: dict[int, int] = {}  # of each piece
-        self.job = Job(self.advance, args, None, grid, [Holder(fn.fn)], device, "framewise_loss")
+        self.elements: dict[int, int] = {}  # the number of losses in each chunk, by its first frame
+        self.job = Job(self.advance, args, None, grid, [FunctionModule(fn.fn)], device, "framewise_loss")
 
     def advance(self, piece: slice, frames: Nest, state: None) -> tuple[tuple[Tensor, Nest], None]:
+        """Return the summed loss of each frame in a chunk, and the extra results. `Job` requires the unused state."""
         losses, aux = self.fn.with_aux(*frames)
         self.elements[piece.start] = losses.numel()
         sums = losses.reshape(len(losses), -1).sum(1, dtype=torch.promote_types(losses.dtype, torch.float32))
         return (sums, aux), state
 
     def total(self, length: int, chunk_size: int | None, memory: int | None, reduction: str) -> tuple[Tensor, Nest]:
-        """The loss and aux: in pieces of `length` frames if the backward pass keeps frames apart, else in one."""
+        """Return the loss and the extra results.
+
+        The frames run in chunks of `length`. If the backward pass mixes frames, as clipping by norm does, they all run
+        at once.
+        """
         count = self.grid.count
         mixing = None if length >= count else self._why_frames_mix()
         if mixing is not None and memory is not None:
@@ -63,6 +75,7 @@ class DeferredLoss:
         return losses.sum() / (max(1, sum(self.elements.values())) if reduction == "mean" else 1), detached(aux)
 
     def _why_frames_mix(self) -> str | None:
+        """Say why the backward pass may mix the gradients of different frames, or return None if it cannot."""
         rows = min(_TRIAL_FRAMES, self.grid.count)
         frames = self.grid.take(self.args, slice(0, rows), self.device)
         reason, recording = judge_backward(self.fn, frames)

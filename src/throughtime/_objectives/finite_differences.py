@@ -12,16 +12,18 @@ from torch import Tensor
 
 from .._nest import Nest, leaves, refill
 
-# Relative to the outputs' size. Small steps suit kinks, large ones an objective that rounds to float32 inside.
+# Step sizes, relative to the RMS of the outputs. Small ones suit an objective with kinks, and large ones suit an
+# objective that computes in float32.
 _STEPS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 _TOLERANCE = 0.02
 _RANDOM_DIRECTIONS = 3
 
 
 def check_gradient(objective: Callable[[Nest], Any], outputs: Nest, gradients: list[Tensor]) -> None:
-    """Raise if `gradients`, one for each tensor of `outputs`, are not those of `objective`; warn if it cannot tell.
+    """Raise an error if `gradients` are not those of `objective`, and warn if the check is inconclusive.
 
-    The gradient's own direction shows its sign and scale, and random directions show what it leaves out.
+    There is one gradient for each tensor of `outputs`. The slope along the gradient's own direction tests its sign and
+    scale. The slopes along random directions reveal parts of the objective that it leaves out.
     """
     gradient = _join(gradients)
     if gradient.numel() == 0:
@@ -37,18 +39,18 @@ def check_gradient(objective: Callable[[Nest], Any], outputs: Nest, gradients: l
         along = direction is gradient
         unit = direction / direction.norm()
         claimed = float(gradient @ unit)
-        share = 1 if along else len(unit) ** -0.5  # how much of a vector's length this direction sees
+        share = 1 if along else len(unit) ** -0.5  # the typical share of the gradient's norm in this direction
         tolerance = share * _TOLERANCE * norm
         slopes, agreements = [], 0
         for step in _STEPS:
             slope, rounding = probe.slope(unit, step)
             slopes.append(slope)
             agreements += abs(slope - claimed) <= tolerance
-            if agreements == 2:  # one may be rounding noise that fell well
+            if agreements == 2:  # a single agreement may be a coincidence of rounding
                 break
         if agreements == 2 or (abs(slope) <= share * rounding and abs(claimed) <= share * rounding):
-            continue  # right, or at an optimum, where both numbers are rounding error
-        measured = _settled(slopes)
+            continue  # the gradient is right, or this is an optimum, where both numbers are rounding error
+        measured = _agreed_slope(slopes)
         if measured is None:
             unclear |= not agreements
         elif abs(measured - claimed) > 2 * tolerance:
@@ -62,7 +64,7 @@ def check_gradient(objective: Callable[[Nest], Any], outputs: Nest, gradients: l
 
 
 class _Probe:
-    """The objective as a function of one flat float64 vector."""
+    """Evaluates the objective near the outputs, which are treated as one flat float64 vector."""
 
     def __init__(self, objective: Callable[[Nest], Any], outputs: Nest) -> None:
         self.objective, self.outputs, self.tensors = objective, outputs, leaves(outputs)
@@ -70,11 +72,11 @@ class _Probe:
         finite = self.point[self.point.isfinite()]  # padding may hold NaN
         self.size = float(finite.norm()) / max(len(finite), 1) ** 0.5 or 1.0
         self.uncertainty = float(finite.norm()) * max(torch.finfo(tensor.dtype).eps for tensor in self.tensors)
-        self.wide = True
+        self.in_float64 = True
         try:
             self.value = self.evaluate(self.point)
         except (RuntimeError, TypeError):  # float32 weights in the objective, or a device without float64
-            self.wide = False
+            self.in_float64 = False
             self.value = self.evaluate(self.point)
         if not math.isfinite(self.value):
             raise ValueError(f"check returned {self.value} for these outputs, so it has no gradient to compare with.")
@@ -82,7 +84,7 @@ class _Probe:
     def evaluate(self, point: Tensor) -> float:
         parts = point.split([tensor.numel() for tensor in self.tensors])
         copies = [
-            part.view(like.shape).to(like.device, torch.float64 if self.wide else like.dtype, copy=True)
+            part.view(like.shape).to(like.device, torch.float64 if self.in_float64 else like.dtype, copy=True)
             for part, like in zip(parts, self.tensors, strict=True)
         ]
         with torch.no_grad(), torch.autocast(self.tensors[0].device.type, enabled=False):
@@ -94,11 +96,14 @@ class _Probe:
         return float(array.item())
 
     def slope(self, unit: Tensor, step: float) -> tuple[float, float]:
-        """The central difference, and how far rounding the outputs would move it. NaN outside the domain."""
+        """Return the central difference along `unit`, and how much the rounding of the outputs could change it.
+
+        Both are NaN if the step leaves the objective's domain.
+        """
         length = step * self.size / float(unit.abs().max())
         try:
             above, below = self.evaluate(self.point + length * unit), self.evaluate(self.point - length * unit)
-        except (RuntimeError, ValueError):  # it ran at the point itself, so the step left its domain
+        except (RuntimeError, ValueError):  # the objective ran at the outputs, so the step left its domain
             return math.nan, math.nan
         curvature = abs(above + below - 2 * self.value) / length**2
         return (above - below) / (2 * length), 4 * curvature * self.uncertainty
@@ -108,8 +113,8 @@ def _join(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
 
 
-def _settled(slopes: list[float]) -> float | None:
-    """The slope on which two neighbouring step sizes agree best, if any do."""
+def _agreed_slope(slopes: list[float]) -> float | None:
+    """Return the slope on which two neighbouring step sizes agree best, or None if no two agree."""
     if all(slope == 0 for slope in slopes):
         return 0.0
     pairs = [(abs(a / b - 1), b) for a, b in itertools.pairwise(slopes) if b != 0 and math.isfinite(a + b)]
@@ -118,6 +123,10 @@ def _settled(slopes: list[float]) -> float | None:
 
 
 def _diagnose(claimed: float, measured: float, along: bool, gradient: Tensor) -> str:
+    """Return the error message for a slope that finite differences do not confirm.
+
+    `along` says whether the slope was taken along the gradient itself, and not along a random direction.
+    """
     where = "its own direction" if along else "a random direction"
     facts = f"along {where} it gives a slope of {claimed:.4g}, but finite differences of check give {measured:.4g}"
     if measured == 0:

@@ -1,4 +1,4 @@
-"""A loss over frames whose activations never exist all at once."""
+"""`framewise_loss`: a loss over many frames that keeps the activations of only a few at a time."""
 
 import math
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from .._interface.mixing import Unmixed, mixing_error
 from .._nest import Nest, as_tensors, copy_up_to, describe, leaves, nbytes, stored_values, tree_map
 from .._torch_private import keeps_graph
 from .aux_outputs import LossFunction
-from .deferred_loss import DeferredLoss, Holder
+from .deferred_loss import DeferredLoss, FunctionModule
 
 
 @overload
@@ -70,30 +70,40 @@ def framewise_loss(
     device: torch.device | str | None = None,
     has_aux: bool = False,
 ) -> Any:
-    """A loss that is a sum over frames, through a network too big to keep for all of them.
+    """Compute a per-frame loss through a big network, without storing its activations for all frames.
 
-    Each piece of frames is run and backpropagated once, at once, so this takes no more time than the plain loss. All
-    that `fn` uses, closures included, gets its gradient when the result's own backward pass runs. Second derivatives
-    are refused. A backward pass that is not linear, such as one that clips, waits for the result's own, which costs a
-    second forward pass.
+    Use it when the outputs of a recurrent model go through something large, such as a pretrained CNN, before the loss.
+    A frame is one row of the batch at one time step. The frames are processed in chunks, and each chunk is
+    backpropagated right after its forward pass, so only one chunk's activations exist at a time. Nothing is recomputed,
+    so this takes no more time than the plain loss.
+
+    The gradients are kept until you call `backward()` on the result. They then reach `outputs` and every tensor that
+    `fn` uses, including weights in its closure. Taking a second derivative raises an error.
+
+    If the backward pass of `fn` is not linear, as with a hook that clips gradients, it cannot run ahead of time. The
+    chunks are then recomputed during `backward()`, which costs a second forward pass.
 
     Args:
-        fn: Called as ``fn(frames, *targets)`` on ``[n, ...]``. It returns unreduced losses ``[n, ...]``, each of which
-            must depend on its own frame alone.
-        outputs: ``[time, batch, ...]``, a tensor or a nest.
-        *targets: The same. They may be memory-mapped arrays or lie on another device.
-        mask: ``[time, batch]``. Frames outside it are not run, and may hold NaN.
-        reduction: ``"mean"`` over the unmasked elements (zero if there are none), or ``"sum"``.
-        chunk_size: The most frames in a piece.
-        memory: A bound on what a piece needs. With neither bound, pieces are sized to 128MiB, one frame at least.
-        batch_first: Whether the two leading axes are ``[batch, time]``, in the mask too.
-        batched: False for inputs and mask with a time axis alone.
-        device: Where pieces are run: by default where `fn` has its weights, or else where `outputs` are.
-        has_aux: Whether `fn` returns ``(losses, aux)``, with `aux` a nest of ``[n, ...]``, such as predictions.
+        fn: The loss function. It is called as ``fn(frames, *targets)`` with `n` frames, ``[n, ...]``, and must return
+            unreduced losses ``[n, ...]``. The loss of each frame must depend on that frame alone.
+        outputs: A tensor ``[time, batch, ...]``, or nested tuples, lists or dicts of such tensors.
+        *targets: More arguments for `fn`, with the same two leading axes. They may be memory-mapped NumPy arrays, or
+            lie on another device.
+        mask: ``[time, batch]``, true for the frames that count. The other frames are skipped, and may hold NaN.
+        reduction: ``"mean"`` for the mean of the unmasked losses, which is zero if there are none, or ``"sum"``.
+        chunk_size: The largest number of frames in a chunk.
+        memory: The memory limit for one chunk, in bytes or as text such as ``"256MiB"``. If you give neither this nor
+            `chunk_size`, a chunk has as many frames as fit in 128MiB, and at least one.
+        batch_first: Whether the two leading axes are ``[batch, time]``. This applies to the mask too.
+        batched: Pass False if the inputs and the mask have a time axis but no batch axis.
+        device: The device that runs the chunks. The default is that of the weights if `fn` is a module that has
+            some, and otherwise that of `outputs`.
+        has_aux: Whether `fn` returns ``(losses, aux)``. `aux` is anything else that you want to keep, such as
+            predictions: a tensor ``[n, ...]``, or nested tuples, lists or dicts of them.
 
     Returns:
-        A scalar, in float32 or wider. With `has_aux`, ``(loss, aux)``: `aux` is detached, has the leading axes of
-        `outputs`, and is zero outside the mask.
+        The loss, a scalar in float32 or wider. With `has_aux`, the result is ``(loss, aux)``, where `aux` is detached,
+        has the leading axes of `outputs`, and is zero outside the mask.
 
     Example:
         >>> critic = nn.Conv2d(3, 8, 3).requires_grad_(False)
@@ -104,7 +114,8 @@ def framewise_loss(
     refuse_transforms("framewise_loss")
     if reduction not in ("mean", "sum"):
         raise ValueError(
-            f"reduction must be 'mean' or 'sum', but got {reduction!r}. For each frame's loss use Framewise."
+            f"reduction must be 'mean' or 'sum', but got {reduction!r}. To keep the loss of each frame, "
+            "use tt.Framewise."
         )
     most = None if chunk_size is None else parse_count("chunk_size", chunk_size)
     bound = parse_memory(memory)
@@ -114,10 +125,13 @@ def framewise_loss(
     shape = leading_shape(args, 1 + batched, "outputs and targets", layout.replace("]", ", ...]"))
     grid = Grid(shape, None if mask is None else as_mask(mask, shape, "mask", layout).flatten().nonzero()[:, 0])
     home = device or device_of([fn] if isinstance(fn, nn.Module) else []) or leaves(args)[0].device
-    sums, random = _Sums(LossFunction(fn, has_aux), args, grid, torch.device(home)), random_state(torch.device(home))
+    sums, random = (
+        _RunningLoss(LossFunction(fn, has_aux), args, grid, torch.device(home)),
+        random_state(torch.device(home)),
+    )
     if not grid.count:
-        sums.add_nothing()
-    sizer = _Sizer(most, bound)
+        sums.add_zero_gradients()
+    sizer = _ChunkSizer(most, bound)
     while sums.done < grid.count:
         if not sums.add(min(sizer.length, grid.count - sums.done), sizer):
             set_random_state(random, sums.device)
@@ -128,8 +142,8 @@ def framewise_loss(
     return (sums.loss(reduction), sums.aux.nest) if has_aux else sums.loss(reduction)
 
 
-class _Sizer:
-    """The length of the next piece, from what the first pieces really needed."""
+class _ChunkSizer:
+    """Chooses the number of frames in the next chunk, from the memory that the first chunks were measured to need."""
 
     def __init__(self, most: int | None, memory: int | None) -> None:
         self.most, self.strict = most, memory is not None
@@ -139,41 +153,44 @@ class _Sizer:
         self.settled = self.memory is None  # measuring pins small blocks of memory, which fragments the heap
 
     def watch(self) -> HalfPrecisionMode:
+        """Return the mode to run the next chunk under: a memory meter, until the length is settled."""
         return HalfPrecisionMode(False) if self.settled else Meter()
 
     def learn(self, graph: Graph, meter: HalfPrecisionMode, frames: int) -> None:
+        """Update `length` from the measurement of a chunk of `frames` frames."""
         if self.memory is None or not isinstance(meter, Meter):
             return
         cost, self.settled = piece_cost(graph, meter, frames, wary=self.strict), frames > 1 and not self.strict
-        if not self.strict:  # the weights' gradients alone may exceed a default, and shorter pieces would not help
+        if not self.strict:  # ignore the fixed cost: it may exceed the default, and shorter chunks cannot help
             cost = Cost(0, cost.step)
         if self.single is None:
             self.single = cost
             if self.strict:
                 require(self.memory, cost.of(1), "one frame")
-        elif frames > 1:  # two lengths tell a frame's share from what every piece needs, such as casts of weights
+        elif frames > 1:  # two lengths separate the cost per frame from the fixed cost, such as casts of weights
             step = max(1, (frames * cost.step - self.single.step) // (frames - 1))
             cost = Cost(cost.fixed + max(0, self.single.step - step), step)
         fits = max(1, Cost(cost.fixed, cost.step).most_steps(self.memory))
         self.length = min(fits, self.most or fits)
 
 
-class _Sums:
-    """The total loss so far, and its gradients."""
+class _RunningLoss:
+    """Runs the chunks one by one, and adds up their losses and their gradients."""
 
     def __init__(self, fn: LossFunction, args: Nest, grid: Grid, device: torch.device) -> None:
         self.fn, self.args, self.grid, self.device = fn, args, grid, device
-        self.modules, self.aux = [Holder(fn.fn)], Joined(grid)
-        self.linear: set[tuple[type, ...]] = set()  # the graphs whose backward pass has been found so
+        self.modules, self.aux = [FunctionModule(fn.fn)], Joined(grid)
+        self.linear: set[tuple[type, ...]] = set()  # graphs whose backward pass is known to be linear, by node types
         self.inputs = leaves(args)
         self.dx, self.into = Scattered(grid, self.inputs, widen=True), Gradients(own=True)
         self.sources: list[Tensor] = []
         self.total = torch.zeros((), device=device)
         self.done = self.elements = 0
-        self.first: torch.Size | None = None  # the shape of the first piece's losses
-        self.headroom = 2.0**10  # the size that a float16 piece's mean loss is scaled to
+        self.first: torch.Size | None = None  # the shape of the first chunk's losses
+        self.headroom = 2.0**10  # the size that a float16 chunk's mean loss is scaled to
 
     def run(self, frames: Nest, count: int, meter: HalfPrecisionMode) -> tuple[Tensor, Nest, Graph]:
+        """Run `fn` on one chunk and check its result. Return the losses, the extra results and the autograd graph."""
         whole = count == math.prod(self.grid.shape) and self.grid.count > 0
         cause = "a loss in pieces or with a mask"
         aux = None
@@ -185,7 +202,7 @@ class _Sums:
 
         with nullcontext() if whole or self.done else Unmixed(cause, self.modules):
             losses, graph = capture(losses_of, frames, meter)
-        if graph.mixes and not whole:  # scripted code shows it only here
+        if graph.mixes and not whole:  # BatchNorm inside TorchScript is visible only in the graph
             raise mixing_error("BatchNorm", cause)
         if not isinstance(losses, Tensor) or losses.shape[:1] != (count,):
             raise ValueError(
@@ -203,8 +220,12 @@ class _Sums:
         self.sources = unique([*self.sources, *(source for source, _ in graph.sources)])
         return losses.detach(), aux, graph
 
-    def add(self, count: int, sizer: _Sizer) -> bool:
-        """Run and pull the next piece. False if its backward pass is not linear, and so needs its true cotangent."""
+    def add(self, count: int, sizer: _ChunkSizer) -> bool:
+        """Run the next `count` frames forward and backward, and add them to the sums.
+
+        Return False if the backward pass is not linear. Its result then cannot be rescaled later, so the caller must
+        wait for the real gradient of the loss.
+        """
         piece, meter = slice(self.done, self.done + count), sizer.watch()
         frames = self.grid.take(self.args, piece, self.device)
         losses, aux, graph = self.run(frames, count, meter)
@@ -212,7 +233,7 @@ class _Sums:
             self.aux.write(piece, aux)
         sizer.learn(graph, meter, count)
         if graph.custom and graph.outputs[0].requires_grad and graph.nodes not in self.linear:
-            # Without a read of the data, every frame takes the same path, and one of them shows it.
+            # Test one frame. Unless fn branches on the data, all frames take the same path, and that is enough.
             reason, recording = judge_backward(self.fn, tree_map(lambda leaf: leaf[:1], frames))
             if reason is not None or recording is None:
                 return False
@@ -224,16 +245,20 @@ class _Sums:
         self.total = self.total + losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
         self.done, self.elements = piece.stop, self.elements + losses.numel()
         if meter.half:
-            found = self.pull_scaled(losses, graph)
+            found = self.backward_scaled(losses, graph)
         else:
-            # Later pieces may share what the function has cached in the first.
+            # Keep the first chunk's graph: fn may have cached a tensor from it, which later chunks then use.
             found = graph.pull([losses.new_ones(()).expand_as(losses)], self.into, retain=not piece.start)
         for index, gradient in enumerate(found):
             self.dx.add(index, piece, gradient)
         return True
 
-    def pull_scaled(self, losses: Tensor, graph: Graph) -> Cotangents:
-        """Float16 has a narrow range and the caller's scale is not known yet, so each piece finds its own."""
+    def backward_scaled(self, losses: Tensor, graph: Graph) -> Cotangents:
+        """Backpropagate a float16 chunk with a loss scale of its own, and return the unscaled gradients of its inputs.
+
+        Float16 has a narrow range, and the scale of the user's `GradScaler` is not known before `backward()`. So the
+        scale is lowered until no gradient overflows.
+        """
         size = losses.float().abs().mean().item()
         sources = [source for source, _ in graph.sources]
         while True:
@@ -246,14 +271,17 @@ class _Sums:
                 break
             self.headroom = scale * size / 16
         if exponent <= -14:
-            self.headroom = 2.0**10  # no scale helps this piece, which says nothing of the next
+            self.headroom = 2.0**10  # no scale helped this chunk, so the next one starts afresh
         plain = [None if g is None else g.to(torch.promote_types(g.dtype, torch.float32)) / scale for g in scaled]
         for source, gradient in zip(sources, plain[len(found) :], strict=True):
             self.into.add(source, gradient)
         return plain[: len(found)]
 
-    def add_nothing(self) -> None:
-        """With no frame to run, a made-up one finds the weights that DDP waits for a gradient of."""
+    def add_zero_gradients(self) -> None:
+        """Give a zero gradient to every weight that `fn` uses, when the mask leaves no frame to run.
+
+        DDP would otherwise wait for those gradients. The weights are found by running `fn` on one made-up frame.
+        """
         axes = len(self.grid.shape)
 
         def made_up(leaf: Tensor) -> Tensor:
@@ -267,6 +295,7 @@ class _Sums:
         self.dx.wholes = [torch.zeros_like(leaf) if leaf.requires_grad else None for leaf in self.inputs]
 
     def loss(self, reduction: str) -> Tensor:
+        """Return the total as a tensor whose backward pass hands out the summed gradients, times its own gradient."""
         count = max(1, self.elements) if reduction == "mean" else 1
         dx, rest = self.dx.wholes, self.into.of(self.sources)
         hold(nbytes([dx, rest]))

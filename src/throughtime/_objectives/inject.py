@@ -1,4 +1,4 @@
-"""Hand autograd a gradient that was computed elsewhere."""
+"""`inject`: pass autograd a gradient that was computed elsewhere."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,29 +19,34 @@ def inject(
     check: Callable[[Nest], Any] | None = None,
     batch_first: bool = False,
 ) -> Tensor:
-    """A zero to add to any loss, whose derivative with respect to `outputs` is `gradient`.
+    """Turn a gradient that you computed yourself into a loss that autograd can backpropagate.
 
-    Use it when the gradient comes from NumPy, a simulator or a formula on paper. Every step receives its own part in
-    one backward pass, and whatever is done to the loss (a weight, `GradScaler`) scales that gradient too.
+    Use it when the gradient of your objective comes from NumPy, a simulator or a formula on paper. The result is a
+    scalar zero whose derivative with respect to `outputs` is `gradient`. You can add it to other losses, and one
+    backward pass gives every time step its part. If you scale the loss, by a weight or with a `GradScaler`, the
+    gradient is scaled too.
 
-    It keeps one copy of `gradient`, in float32 or wider. A second derivative through it is an error, because the
-    objective's curvature is unknown.
+    One copy of `gradient` is kept for the backward pass, in float32 or wider. Taking a second derivative raises an
+    error, because the curvature of the objective is unknown.
 
     Args:
-        outputs: A tensor, a list with one tensor per step, or any nest of tensors.
-        gradient: The objective's derivative with respect to `outputs`: a tensor, a NumPy array, a list with one entry
-            per step, a nest of those in the form of `outputs`, or a function that makes one from a detached copy of
-            `outputs`. Shapes must match exactly and values must be finite.
-        maximize: The objective is a reward, so an optimizer's step should raise it.
-        check: The objective itself: a deterministic function from a detached copy of `outputs` to one number.
-            `gradient` is compared with its finite differences along four directions, for 17 to 42 calls.
-        batch_first: Time is the second axis. It matters only where a list of steps meets a whole tensor.
+        outputs: The model's outputs: a tensor, a list with one tensor for each step, or nested tuples, lists or dicts
+            of tensors.
+        gradient: The derivative of the objective with respect to `outputs`, with the same structure. Each part may be
+            a tensor, a NumPy array, or a list with one entry for each step. You can also pass a function that computes
+            the gradient from a detached copy of `outputs`. The shapes must match exactly, and the values be finite.
+        maximize: Pass True if the objective is a reward, so that the optimizer should raise it.
+        check: The objective itself, as a deterministic function from a detached copy of `outputs` to one number. If
+            you pass it, `gradient` is compared with finite differences along four directions, which takes 17 to 42
+            calls of the function.
+        batch_first: Whether time is the second axis. This matters only if one of `outputs` and `gradient` is a list of
+            steps and the other is a whole tensor.
 
     Returns:
         A scalar zero, in float32 or wider.
 
     Raises:
-        ValueError: `gradient` has another shape, is not finite, or disagrees with `check`.
+        ValueError: `gradient` has the wrong shape, is not finite, or disagrees with `check`.
 
     Example:
         >>> import torch, throughtime as tt
@@ -53,7 +58,7 @@ def inject(
     tensors = leaves(outputs)
     if not tensors:
         raise TypeError(
-            f"outputs must be a tensor or a nest of tensors, but got a {type(outputs).__name__} that holds none. "
+            f"outputs must be a tensor or hold tensors, but got a {type(outputs).__name__} that holds none. "
             "Pass the model's own outputs first and their gradient second."
         )
     if torch.is_grad_enabled() and not any(tensor.requires_grad for tensor in tensors):
@@ -64,7 +69,7 @@ def inject(
     if check is not None and not callable(check):
         raise TypeError(f"check must be the objective, a function from outputs to one number, but got {check!r}.")
     if callable(gradient):
-        # A copy, because NumPy's in-place writes would corrupt saved activations unseen by autograd.
+        # Pass a copy: autograd would not notice if NumPy wrote to a saved activation in place.
         gradient = gradient(tree_map(lambda tensor: tensor.detach().clone(), outputs))
     gradients = _match(outputs, gradient, int(batch_first), "")
     if check is not None:
@@ -74,12 +79,15 @@ def inject(
 
 
 def attach(tensors: list[Tensor], gradients: list[Tensor]) -> Tensor:
-    """A scalar zero with these derivatives, taken on trust."""
+    """Return a scalar zero whose derivatives with respect to `tensors` are `gradients`, without checking them."""
     return _Attach.apply(*tensors, *gradients).clone()  # a clone leaves the caller free to write `loss += ...`
 
 
 def copy_numbers(value: Any, like: Tensor, name: str) -> Tensor:
-    """A detached copy of a tensor, array or number, on the device of `like` and in its dtype or float32 if wider."""
+    """Copy a tensor, array or number into a detached tensor on the device of `like`.
+
+    The result has the dtype of `like`, but at least float32. `name` is what error messages call the value.
+    """
     tensor = value
     if not isinstance(value, Tensor):
         array = np.ma.filled(value, 0) if np.ma.isMaskedArray(value) else np.asarray(value)
@@ -104,7 +112,10 @@ def require_finite(tensor: Tensor, name: str, advice: str) -> None:
 
 
 def _match(outputs: Nest, gradient: Any, time_dim: int, path: str) -> list[Tensor]:
-    """One checked gradient for each tensor of `outputs`, in order."""
+    """Check that `gradient` fits `outputs`, and return one gradient for each tensor of `outputs`, in order.
+
+    `path` is the place within the user's arguments, such as ``['h'][0]``, for error messages.
+    """
     if isinstance(outputs, Tensor):
         return [_match_tensor(outputs, gradient, time_dim, path)]
     tensors = leaves(outputs)
@@ -166,7 +177,10 @@ def _match_tensor(output: Tensor, gradient: Any, time_dim: int, path: str) -> Te
 
 
 class _Attach(torch.autograd.Function):
-    """Takes n tensors and then their n gradients. It never reads the tensors, so NaN in their padding is harmless."""
+    """The autograd function behind `attach`. Its arguments are n tensors, followed by their n gradients.
+
+    It never reads the values of the tensors, so a NaN in their padding is harmless.
+    """
 
     @staticmethod
     def forward(*arguments: Tensor) -> Tensor:
@@ -179,7 +193,7 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         zero, *gradients = ctx.saved_tensors
-        # Autograd narrows to the outputs' dtype only after this product, so a loss scale rescues tiny values.
+        # Autograd casts to the outputs' dtype only after this product, so a loss scale prevents float16 underflow.
         scaled = [gradient * scale.to(gradient.device) for gradient in gradients]
         if torch.is_grad_enabled():
             scaled = [_NoSecondDerivative.apply(gradient, zero) for gradient in scaled]
@@ -187,9 +201,10 @@ class _Attach(torch.autograd.Function):
 
 
 class _NoSecondDerivative(torch.autograd.Function):
-    """Ties a gradient to the outputs, so that differentiating it raises.
+    """Connects a gradient to the graph of the outputs, so that differentiating it raises an error.
 
-    `once_differentiable` would not: it lets a gradient pass as a constant unless the incoming one requires grad.
+    `once_differentiable` is not enough: unless the incoming gradient requires grad, it silently treats the result as a
+    constant.
     """
 
     @staticmethod

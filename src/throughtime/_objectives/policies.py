@@ -1,4 +1,4 @@
-"""Draw actions from a `torch.distributions` object and score them, safely for a score-function gradient."""
+"""Sample actions from a `torch.distributions` object, and get log-probabilities whose gradient `reinforce` can use."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -20,8 +20,12 @@ from .._torch_private import INVERSE_OF_TRANSFORM
 
 
 def draw(policy: Distribution, samples: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Actions, and their log-probabilities summed over all but the samples' axis and the policy's first two."""
-    _refuse_moving_support(policy)
+    """Sample actions, and return them with their log-probabilities.
+
+    The log-probabilities are `[samples, time, batch]`, or `[samples, batch, time]` if the policy has batch first. They
+    are summed over any further axes.
+    """
+    _refuse_learned_range(policy)
     devices = set()
 
     def prepare(parameter: Tensor) -> Tensor:
@@ -36,14 +40,18 @@ def draw(policy: Distribution, samples: int, mask: Tensor | None) -> tuple[Tenso
     with torch.autocast(max(devices - {"cpu"}, default="cpu"), enabled=False):
         with torch.no_grad():
             actions = policy.sample(torch.Size([samples]))
-        # A transform that caches would know these very actions and return an inverse with no gradient to its
-        # parameters. tanh has none, and needs its cache where it saturates.
-        log_prob = policy.log_prob(actions if _only_squashes(policy) else actions.clone())
+        # A caching transform would recognise this tensor and return the cached inverse, which has no gradient with
+        # respect to the transform's parameters. A clone avoids the cache. tanh is exempt: it has no parameters, and
+        # it needs the cache, as it cannot be inverted where it saturates.
+        log_prob = policy.log_prob(actions if _is_tanh_squashed(policy) else actions.clone())
     return actions, log_prob.flatten(3).sum(3) if log_prob.ndim > 3 else log_prob
 
 
 def _fill_padding(parameter: Tensor, mask: Tensor) -> Tensor:
-    """Put a real step's values where padding holds NaN, which would stop sampling and leak back as 0 × NaN."""
+    """If a parameter of the policy is not finite at padded steps, give those steps the values of a real step.
+
+    A NaN there would make sampling fail, and would reach the gradient as 0 × NaN.
+    """
     if parameter.shape[:2] != mask.shape or parameter[~mask].isfinite().all():
         return parameter
     filler = parameter.detach()[mask][0] if mask.any() else 0.5
@@ -51,7 +59,7 @@ def _fill_padding(parameter: Tensor, mask: Tensor) -> Tensor:
 
 
 def _map_parameters(fn: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """`value` with `fn` applied to the tensors inside it. Whatever changes is copied first."""
+    """Return `value` with `fn` applied to every tensor inside it. Objects are copied before they are changed."""
     if isinstance(value, Tensor):
         return fn(value)
     if type(value) is list:
@@ -67,9 +75,10 @@ def _map_parameters(fn: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-def _only_squashes(policy: Distribution) -> bool:
+def _is_tanh_squashed(policy: Distribution) -> bool:
+    """Whether the policy is a plain distribution followed by tanh and no other transform."""
     if isinstance(policy, Independent):
-        return _only_squashes(policy.base_dist)
+        return _is_tanh_squashed(policy.base_dist)
     return (
         isinstance(policy, TransformedDistribution)
         and not isinstance(policy.base_dist, TransformedDistribution)
@@ -77,28 +86,31 @@ def _only_squashes(policy: Distribution) -> bool:
     )
 
 
-def _refuse_moving_support(policy: Distribution) -> None:
-    """The score function misses the probability that crosses a moving edge, as in `Uniform(0, learned)`."""
-    for name, edge in _edges(policy).items():
+def _refuse_learned_range(policy: Distribution) -> None:
+    """Raise an error if the range of the actions is learned, as in `Uniform(0, learned)`.
+
+    The score-function gradient misses the probability that crosses a moving end of the range, so it would be biased.
+    """
+    for name, edge in _range_ends(policy).items():
         if getattr(edge, "requires_grad", False):
             raise ValueError(
                 f"The {name.replace('_', ' ')} of this {type(policy).__name__} policy is learned, which makes the "
                 "score-function gradient wrong. Use a policy with a fixed range, such as Normal or Beta."
             )
     if isinstance(base := getattr(policy, "base_dist", None), Distribution):
-        _refuse_moving_support(base)
+        _refuse_learned_range(base)
 
 
-def _edges(policy: Distribution) -> dict[str, Any]:
-    """The finite ends of the actions' range, by name."""
+def _range_ends(policy: Distribution) -> dict[str, Any]:
+    """Return the finite ends of the actions' range, under the keys "lower_bound" and "upper_bound"."""
     if type(policy) is not TransformedDistribution:
         try:
             return _bounds(policy.support)
         except NotImplementedError:
             return {}
-    edges = _edges(policy.base_dist)
-    for transform in _parts(policy.transforms):
-        if isinstance(transform, AffineTransform):  # it declares the whole real line, whatever range it is given
+    edges = _range_ends(policy.base_dist)
+    for transform in _flatten_transforms(policy.transforms):
+        if isinstance(transform, AffineTransform):  # its codomain is always the real line, so map the ends by hand
             loc, scale = transform.loc, transform.scale
             edges = {name: loc + scale * edge if torch.as_tensor(edge).any() else loc for name, edge in edges.items()}
         else:
@@ -106,9 +118,9 @@ def _edges(policy: Distribution) -> dict[str, Any]:
     return edges
 
 
-def _parts(transforms: list[Transform]) -> Iterator[Transform]:
+def _flatten_transforms(transforms: list[Transform]) -> Iterator[Transform]:
     for transform in transforms:
-        yield from _parts(transform.parts) if isinstance(transform, ComposeTransform) else [transform]
+        yield from _flatten_transforms(transform.parts) if isinstance(transform, ComposeTransform) else [transform]
 
 
 def _bounds(constraint: Any) -> dict[str, Any]:

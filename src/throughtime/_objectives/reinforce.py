@@ -1,4 +1,4 @@
-"""The score-function gradient (REINFORCE; Williams 1992) of a reward over sequences."""
+"""`reinforce`: the score-function gradient (REINFORCE; Williams 1992) of a reward over sequences."""
 
 from collections.abc import Callable
 from numbers import Integral, Real
@@ -22,39 +22,44 @@ def reinforce(
     mask: Tensor | None = None,
     batch_first: bool = False,
 ) -> Tensor:
-    """A loss that trains a policy on a reward that has no gradient.
+    """Return a loss that trains a policy to maximise a reward that cannot be differentiated.
 
-    Use it for rewards such as box overlap or the quality of a chosen subset. It draws `samples` sequences of actions
-    at once, so the policy must not depend on its own actions; the reward may depend on any earlier ones.
+    Use it for rewards such as the overlap of a predicted box, or the quality of a chosen subset. It samples several
+    whole sequences of actions from `policy`, calls `reward` on them, and estimates the gradient with REINFORCE. All
+    actions are sampled at once, so the policy cannot depend on its own earlier actions. The reward at a step may depend
+    on any earlier ones.
 
-    The network runs once, forward and backward, whatever `samples` is. `reward` is called once, under `no_grad`.
-    A second derivative through the loss is an error.
+    Your network runs once, forward and backward, however many samples you draw. `reward` is called once, under
+    `no_grad`. Taking a second derivative of the loss raises an error.
 
     Args:
-        policy: A distribution whose `batch_shape` is `[time, batch, ...]`. Its range must not be learned.
-        reward: Maps actions `[samples, time, batch, ...]` to a tensor or NumPy array: `[samples, time, batch]` for a
-            reward at each step, or `[samples, batch]` for one per sequence. Half-precision policies give float32.
-        samples: How many sequences of actions to draw for each row.
-        baseline: What to subtract from an action's credit, to lower the variance. `"loo"` (leave one out) is the mean
-            credit of the other samples. Also `None`, a number, or a critic's values `[time, batch]` (or `[batch]`
-            with a reward per sequence), which get no gradient from this loss.
-        discount: An action is credited with the reward `n` steps later times `discount**n`. 1 is always unbiased;
-            0 is too, with far less variance, if each reward depends on its own step's action alone. A reward per
-            sequence is credited in full to every step.
-        mask: `[time, batch]`, true at real steps. The others get no credit and their rewards, NaN included, are
-            ignored. `reward` sees arbitrary actions there.
-        batch_first: Swaps time and batch in all of these shapes.
+        policy: A `torch.distributions` object, built from the model's outputs, whose `batch_shape` is
+            `[time, batch, ...]`. The range of its actions must not be learned.
+        reward: A function from actions `[samples, time, batch, ...]` to a tensor or NumPy array. It returns
+            `[samples, time, batch]` for a reward at each step, or `[samples, batch]` for one reward per sequence. The
+            actions of a half-precision policy are float32.
+        samples: How many sequences of actions to draw for each row of the batch.
+        baseline: What to subtract from the rewards that an action is credited with, to lower the variance. `"loo"`
+            (leave one out) subtracts the mean of the other samples. You can also pass `None`, a number, or a critic's
+            values, which get no gradient from this loss. Those are `[time, batch]`, or may be `[batch]` with one
+            reward per sequence.
+        discount: An action is credited with the reward `n` steps later times `discount**n`. A discount of 1 is always
+            unbiased. If each reward depends only on the action of its own step, 0 is unbiased too, and has far less
+            variance. A reward per sequence is credited in full to every step.
+        mask: `[time, batch]`, true at real steps and false at padding. Padded steps get no credit, and their rewards
+            are ignored, even if they are NaN. `reward` receives arbitrary actions at those steps.
+        batch_first: Whether time and batch are swapped in all of these shapes.
 
     Returns:
-        Minus the total reward of a sequence, averaged over samples and batch. Its gradient estimates the gradient of
-        that number's expectation.
+        Minus the total reward of a sequence, averaged over the samples and the batch. Its gradient is an estimate of
+        the gradient of that number's expected value.
 
     Example:
         >>> import torch, throughtime as tt
         >>> logits = torch.zeros(6, 2, requires_grad=True)
         >>> policy = torch.distributions.Bernoulli(logits=logits)
         >>> tt.reinforce(policy, lambda picks: picks, samples=64, discount=0).backward()
-        >>> bool((logits.grad < 0).all())  # picking pays, so descent raises every logit
+        >>> bool((logits.grad < 0).all())  # every pick is rewarded, so a step of SGD raises every logit
         True
     """
     axes = "batch, time" if batch_first else "time, batch"
@@ -63,8 +68,8 @@ def reinforce(
     mask = None if mask is None else _check_mask(torch.as_tensor(mask), shape, axes)
 
     actions, log_prob = draw(policy, int(samples), mask)
-    with torch.no_grad():
-        rewards = copy_numbers(reward(actions.clone()), log_prob, "The result of reward")  # it may clamp in place
+    with torch.no_grad():  # reward gets a clone, as it may change the actions in place
+        rewards = copy_numbers(reward(actions.clone()), log_prob, "The result of reward")
     time_dim, batch = (2, shape[0]) if batch_first else (1, shape[1])
     per_step = list(rewards.shape) == [samples, *shape]
     if not per_step and list(rewards.shape) != [samples, batch]:
@@ -74,25 +79,28 @@ def reinforce(
             "sum over any other axis."
         )
 
-    def real(values: Tensor) -> Tensor:
+    def unpadded(values: Tensor) -> Tensor:
         return values if mask is None else torch.where(mask.to(values.device), values, 0)
 
-    require_finite(real(log_prob.detach()), "The policy's log-probability", "Has it diverged, or lost all its spread?")
+    require_finite(
+        unpadded(log_prob.detach()), "The policy's log-probability", "Has training diverged, or is a scale 0?"
+    )
     if torch.is_grad_enabled() and not log_prob.requires_grad:
         raise ValueError(
             "The policy's parameters do not require grad, so the reward would train nothing. They were probably "
             "detached: build the policy from the model's own outputs. To evaluate only, call this under no_grad."
         )
     if per_step:
-        rewards = real(rewards)
+        rewards = unpadded(rewards)
     elif mask is not None:
         rewards = torch.where(mask.any(time_dim - 1).to(rewards.device), rewards, 0)  # a row may be all padding
     require_finite(rewards, "The reward", "Look for a division by zero. If those steps are padding, pass mask=.")
 
     credit = rewards
-    if isinstance(baseline, str):  # before summing over time, so that a large common offset costs no precision
+    if isinstance(baseline, str):
+        # Leave one out. Subtracting before the sum over time keeps a large common offset from costing precision.
         credit = (rewards - rewards.mean(0)) * (samples / (samples - 1))
-    credit = _returns(credit, discount, time_dim) if per_step else credit.unsqueeze(time_dim)
+    credit = _discounted_returns(credit, discount, time_dim) if per_step else credit.unsqueeze(time_dim)
     if baseline is not None and not isinstance(baseline, str):
         values = copy_numbers(baseline, log_prob, "baseline")
         if not per_step and list(values.shape) == [batch]:
@@ -102,15 +110,15 @@ def reinforce(
                 f"baseline has shape {list(values.shape)}, but must be a number or [{axes}] = {shape}"
                 f"{'' if per_step else f' or [batch] = [{batch}]'}. Squeeze a critic's last axis."
             )
-        require_finite(real(values), "baseline", "If those steps are padding, pass mask=.")
+        require_finite(unpadded(values), "baseline", "If those steps are padding, pass mask=.")
         credit = credit - values
 
     count = max(samples * batch, 1)
-    return attach([log_prob], [real(credit.expand_as(log_prob)) / -count]) - rewards.sum() / count
+    return attach([log_prob], [unpadded(credit.expand_as(log_prob)) / -count]) - rewards.sum() / count
 
 
-def _returns(rewards: Tensor, discount: float, dim: int) -> Tensor:
-    """Each step's reward plus the discounted later ones, in log2(time) passes."""
+def _discounted_returns(rewards: Tensor, discount: float, dim: int) -> Tensor:
+    """Return each step's reward plus the discounted later rewards. Each pass doubles how far ahead the sums reach."""
     returns, steps, reach = rewards.clone(), rewards.shape[dim], 1
     while reach < steps and discount**reach > 0:
         returns.narrow(dim, 0, steps - reach).add_(discount**reach * returns.narrow(dim, reach, steps - reach))
