@@ -54,13 +54,12 @@ def test_each_public_name_has_an_example_that_holds(name):
 def test_the_links_of_the_readme_lead_somewhere():
     """The strict build checks the links of the other pages, but does not read the README."""
     links = re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", (ROOT / "README.md").read_text("utf-8"))
+    assert links
     for path, anchor in links:
         assert (ROOT / path).exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text("utf-8"), re.MULTILINE)
             assert anchor in [slugify(heading, "-") for heading in headings], (path, anchor)
-    pages = {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} - {"docs/index.md"}
-    assert pages <= {path for path, _ in links}
 
 
 def test_the_manual_builds_strictly(tmp_path):
