@@ -63,11 +63,21 @@ def test_a_piece_that_comes_out_in_another_order_is_refused(axis):
 
 @pytest.mark.parametrize("window", [None, tt.Overlap(3), tt.Sliding(4)], ids=str)
 def test_a_softmax_that_has_changed_is_refused(window):
-    rnn = stream(lambda cell, z: 0.2 * (z / cell.heat).softmax(1), window=window, memory="1MiB")
+    own = torch.Generator()
+    rnn = stream(lambda _, z: 0.2 * (z * torch.rand((), generator=own)).softmax(1), window=window, memory="1MiB")
     y = rnn(torch.randn(100, 2, 3).double())
-    rnn.layers.module.heat = 0.5
     with pytest.raises(RuntimeError, match="other values"):
         y.square().sum().backward()
+
+
+def test_an_attribute_that_is_annealed_before_backward_keeps_its_old_value():
+    found = []
+    for memory in None, "200KiB":
+        rnn = stream(lambda cell, z: 0.2 * (z / cell.heat).softmax(1), memory=memory)
+        y = rnn(torch.randn(40, 2, 3).double())
+        rnn.layers.module.heat = 0.5
+        found.append(oracle.gradients(y.square().sum(), list(rnn.parameters())))
+    oracle.close(*found)
 
 
 @windows

@@ -114,6 +114,11 @@ class CaptureMode(TorchFunctionMode):
         self.hooked = False  # whether the function may have put a hook on a tensor or a node
         self.first = sequence_nr()
         self.stand_ins: dict[int, Tensor] = {}
+        self.used: set[int] = set()  # the ids of the tensors without a graph that the function has read
+        self.arguments: list[Tensor] = []  # the copies of its arguments that the function was given
+        # The rest is set by the code that runs a call in pieces, in `_checkpoint/recompute.py`.
+        self.moves_hooks = False  # whether hooks on `arguments` will be moved to the piece before
+        self.piece_checks: list[Callable[[], None]] | None = None  # collected during the first piece
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -131,7 +136,10 @@ class CaptureMode(TorchFunctionMode):
         """To be called with torch functions disabled."""
         if isinstance(value, Tensor):
             node: Any = value.grad_fn
-            if node is None or (self.made(node) and id(value) not in _context.known) or PRIVATE in node.metadata:
+            if node is None:
+                self.used.add(id(value))
+                return value
+            if (self.made(node) and id(value) not in _context.known) or PRIVATE in node.metadata:
                 return value
             if id(value) not in self.stand_ins:
                 leaf = self.stand_ins[id(value)] = value.detach().requires_grad_()

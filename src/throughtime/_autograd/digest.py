@@ -1,12 +1,15 @@
 """A few numbers that tell whether tensors are the same as before, without keeping them."""
 
+import ctypes
 import functools
+import zlib
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._nest import Nest, is_inexact, leaves, stored_values
+from .._torch_private import DisableTorchFunction
 from .devices import TF32_EPS, uses_tf32
 
 SIZE = 3
@@ -27,6 +30,34 @@ def digest(nest: Nest, device: torch.device | str = "cpu") -> Tensor:
             weighted = weighted.mul_(_weights(weighted.shape[-1], weighted.ndim, values.device)).sum(-1)
         total += torch.stack([plain, weighted, values.abs_().sum()]).to(device)
     return total
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Numbers that are exactly the same for as long as `tensor` is. They lie on its device.
+
+    On the CPU this is a CRC of its bytes. Elsewhere that would need a copy, so it is the sum and the norm.
+    """
+    with DisableTorchFunction():
+        values = stored_values(tensor.detach())
+        if values.layout is not torch.strided or values.is_meta or values.is_nested:
+            return torch.zeros(0, device="cpu")
+        if values.is_cpu and type(tensor) in (Tensor, nn.Parameter) and not values.is_quantized:
+            return torch.tensor(_crc(values), device="cpu")
+    values = values.dequantize() if values.is_quantized else values
+    found = [values.sum(), torch.linalg.vector_norm(values)] if is_inexact(values) else [values.sum()]
+    return torch.stack(found).nan_to_num()
+
+
+def _crc(tensor: Tensor) -> int:
+    """This reads by address, as ``numpy()`` would forbid resizing the storage afterwards, which FSDP does."""
+    seed = zlib.crc32(repr((tensor.shape, tensor.dtype)).encode())
+    if not tensor.numel() or not tensor.untyped_storage().nbytes():
+        return seed
+    if not tensor.is_contiguous():  # in the order of memory, with one entry for each expanded axis
+        axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        seed = zlib.crc32(bytes(axes), seed)
+        tensor = tensor[tuple(slice(None if step else 1) for step in tensor.stride())].permute(axes).contiguous()
+    return zlib.crc32((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), seed)
 
 
 def differs(ours: Tensor, theirs: Tensor, count: int) -> Tensor:

@@ -125,6 +125,7 @@ def capture(
     def pack(tensor: Tensor) -> Saved:
         with DisableTorchFunction():
             watch.saw_saved(tensor)
+            watch.used.add(id(tensor))  # custom Functions and compiled code show their tensors only here
             if keeper is None:
                 return Saved(tensor)
             saved.append(keeper.save(tensor))
@@ -136,6 +137,7 @@ def capture(
             (tensor.detach() if inner is None else inner).clone() for tensor, inner in zip(given, inputs, strict=True)
         ]
         watch.saw_made(copies)
+        watch.arguments = copies
     hooks = torch.autograd.graph.saved_tensors_hooks(pack, _unpack if watch.private else Saved.get)
     try:
         _at_work.append(False)
@@ -157,8 +159,9 @@ def capture(
         graph = Graph(
             inputs, outputs, sources, saved, kinds, _COMPILED in names, shared, mixes, edges, functions, hooked, seal
         )
-        if graph.custom and (outer := watching()) is not None:
-            outer.hooked = True
+        if (outer := watching()) is not None:
+            outer.hooked |= graph.custom
+            outer.used |= watch.used
         return tree_map(lambda tensor: as_leaf(tensor, tensor.requires_grad), result), graph
 
 

@@ -1,4 +1,4 @@
-"""What it takes to evaluate steps again and get the same result, and the check that it was the same."""
+"""What must be saved and restored so that steps give the same result when they are run again."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._nest import Nest, leaves, nbytes
-from .._torch_private import buffers_of, parameters_of, parametrize_cache, set_parametrize_cache, version_of
-from .digest import SIZE, differs, digest
+from .._nest import nbytes
+from .._torch_private import buffers_of, parameters_of, parametrize_cache, set_parametrize_cache
 from .parts import parts_of
 
 Slot = tuple[dict[str, Any], str]  # a module's table of attributes, parameters or buffers, and a name in it
@@ -84,15 +83,18 @@ class ModuleContext:
             if value is None or isinstance(value, Tensor)
         ]
 
-    def moment(self, earlier: RngAndBuffers | None = None) -> RngAndBuffers:
-        """The present moment, sharing with `earlier` whatever has not moved."""
-        slots = [
+    def _moving_buffers(self) -> list[Slot]:
+        return [
             (buffers_of(module), name)
             for module in self.modules
             if module.training and isinstance(buffers_of(module), dict)
             for name, value in buffers_of(module).items()
             if value is not None and not value.requires_grad and not nn.parameter.is_lazy(value)
         ]
+
+    def moment(self, earlier: RngAndBuffers | None = None) -> RngAndBuffers:
+        """The present moment, sharing with `earlier` whatever has not moved."""
+        slots = self._moving_buffers()
         old = {} if earlier is None else {(id(table), name): value for (table, name), value in earlier.buffers}
         buffers = [((table, name), _copy(table[name], old.get((id(table), name)))) for table, name in slots]
         reseed(self.device)
@@ -100,6 +102,11 @@ class ModuleContext:
         if earlier is not None and all(map(torch.equal, random, earlier.random)):
             random = earlier.random
         return RngAndBuffers(random, buffers)
+
+    def not_rewound(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """`tensors` without the buffers that `rewind` restores from copies, which are therefore free to change."""
+        copied = {id(table[name]) for table, name in self._moving_buffers()}
+        return [tensor for tensor in tensors if id(tensor) not in copied]
 
     def rewind(self, moment: RngAndBuffers) -> None:
         """Go back to `moment`. Only for use inside `again`, as it replaces the buffers with copies."""
@@ -134,57 +141,3 @@ class ModuleContext:
 def _copy(tensor: Tensor, earlier: Tensor | None) -> Tensor:
     comparable = earlier is not None and tensor.layout is torch.strided and earlier.device == tensor.device
     return earlier if earlier is not None and comparable and torch.equal(tensor, earlier) else tensor.clone()
-
-
-class RecomputeCheck:
-    """Checks that a backward pass recomputes what the forward pass computed, since otherwise its gradient is wrong."""
-
-    def __init__(self, pieces: int, device: torch.device, what: str) -> None:
-        self._what = what
-        self._used: list[dict[int, Tensor]] = []
-        self._expected = torch.zeros(pieces, SIZE, dtype=torch.float32, device=device)
-        self._differs = torch.zeros((), dtype=torch.bool, device=device)
-
-    def note(self, index: int, result: Nest, sources: Iterable[Tensor]) -> None:
-        """For each piece of the forward pass, in order."""
-        self._expected[index] = digest(result, self._expected.device)
-        # A plain leaf may be one that the function makes for itself, anew at every call.
-        used = {id(source): source for source in sources if isinstance(source, nn.Parameter) or not source.is_leaf}
-        self._used.append(self._used[-1] if self._used and self._used[-1].keys() == used.keys() else used)
-
-    def seal(self, inputs: list[Tensor], sources: list[Tensor]) -> None:
-        """The forward pass is over: from now on, neither inputs nor sources may change."""
-        self._fixed = [tensor for tensor in (*inputs, *sources) if not tensor.is_inference()]
-        self._versions = [version_of(tensor) for tensor in self._fixed]
-        self._sources = sources
-        self._sums = self._sum_sources()
-
-    def check_unchanged(self) -> None:
-        # Fused optimizers and `.data` write without bumping the version, so the values are compared too.
-        pairs = zip(self._sum_sources(), self._sums, strict=True)
-        moved = [~torch.isclose(now, then, 0, 0, equal_nan=True).to(self._differs.device) for now, then in pairs]
-        if [version_of(tensor) for tensor in self._fixed] != self._versions or (moved and torch.cat(moved).any()):
-            raise RuntimeError(
-                f"A weight or input of {self._what} has been modified by an inplace operation between the forward and "
-                "the backward pass, so the steps cannot be recomputed. Call backward before optimizer.step()."
-            )
-
-    def compare(self, index: int, result: Nest, sources: Iterable[Tensor]) -> None:
-        count = sum(leaf.numel() for leaf in leaves(result))
-        self._differs |= differs(digest(result, self._expected.device), self._expected[index], count)
-        again = {id(source) for source in sources}
-        if any(key not in again and source.requires_grad for key, source in self._used[index].items()):
-            self._differs.fill_(True)
-
-    def conclude(self) -> None:
-        if self._differs.item():
-            raise RuntimeError(
-                f"Recomputing the steps of {self._what} gave other values than the forward pass did, so the gradient "
-                "would be wrong. The likely cause is a layer that has its own random generator, keeps state outside "
-                "the state that it returns, or reads something that has changed since; or another thread that draws "
-                "from torch's generator. Mend that, or drop the bound."
-            )
-
-    def _sum_sources(self) -> list[Tensor]:
-        flat = (source.detach() for source in self._sources if source.layout is torch.strided)
-        return [torch.stack([values.sum(), torch.linalg.vector_norm(values)]) for values in flat]

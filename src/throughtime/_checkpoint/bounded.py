@@ -52,7 +52,8 @@ def job_of(layer: Layer, x: Nest, state: States, masks: Masks) -> Job:
         return layer.run(x, state, masks[steps])
 
     device = layer.device or leaves(x)[0].device
-    return Job(advance, x, state, Grid((steps_of(x),)), layer.modules, device, "a call with memory=", layer.context)
+    grid = Grid((steps_of(x),))
+    return Job(advance, x, state, grid, layer.modules, device, "a call with memory=", layer.context, layer.initial)
 
 
 def cost_of(

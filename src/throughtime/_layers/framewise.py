@@ -25,6 +25,7 @@ from .._interface.mixing import Unmixed, mixer, refuse_mixing
 from .._nest import Nest, as_tensors, copy_up_to, describe, gather, leaves, nbytes, needs_gradient, tree_map
 from .._torch_private import BatchNorm, buffers_of, parameters_of, transformed
 from .borrowing import Wrapper
+from .frames_apart import check_later
 from .observer import observed
 
 _IN_PIECES = "running it in pieces"
@@ -95,6 +96,7 @@ class Framewise(Wrapper):
             hidden = mixer([self]) is None
 
             def advance(piece: slice, frames: Nest, state: None) -> tuple[Nest, None]:
+                check_later(self.module, type(self.module).__name__, frames)
                 with Unmixed(_IN_PIECES, [self]) if hidden and not piece.start else nullcontext():
                     return self._apply_to(frames), state
 

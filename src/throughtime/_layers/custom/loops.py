@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._autograd.capture_mode import address
+from ..._autograd.capture_mode import address, watching
 from ..._compiler.recording import warn_user
 from ..._interface.layer import LOOP, Begin, Choice, Layer, States, Step, StepForm, Use, batch_of, frames_of, steps_of
 from ..._interface.masks import Masks, fill
@@ -30,9 +30,9 @@ _NOTHING = nullcontext()
 _PARTIAL_START = "starting some rows of a Cell that has no init="
 _LAYOUTS = ("[time, batch, ...]", "[batch, time, ...]")
 _HOOK_ON_STATE = (
-    "A cell puts a hook on the state that it is given, and returns that state as its output too. In one unbroken loop "
-    "the hook would also get the gradient of the output before. Across calls, pieces and a window's steps it gets only "
-    "what comes back through the state. Put the hook on the new state, before you return it."
+    "A cell registers a hook on the state that it is given, and its state is also its output. In a plain loop the hook "
+    "would also get the gradient of the previous output. Across calls, inside a window and with compile=True, it gets "
+    "only the gradient that comes back through the state. Put the hook on the new state, before you return it."
 )
 _PLAIN = (NoneType, Number, str, bytes, Enum, torch.dtype, torch.device)
 
@@ -164,7 +164,7 @@ class CellLoop(AutogradLayer):
                     states.append(tree_map(Tensor.clone, state))
         check_nests(state, outputs[0], outputs[-1])
         if _hooks_on(entering) > hooks and not {*map(id, leaves(outputs[-1]))}.isdisjoint(map(id, leaves(state))):
-            warn_user(_HOOK_ON_STATE)
+            _warn_of_hooks(entering)
         return gather(torch.stack, outputs), states or [state]
 
     def check_state(self, state: States, batch: int, name: str) -> None:
@@ -196,6 +196,13 @@ def _hooks_on(tensors: Sequence[Tensor]) -> int:
         return 0
     with DisableTorchFunction():
         return sum([len(tensor_hooks_of(tensor) or ()) for tensor in tensors])
+
+
+def _warn_of_hooks(entering: Sequence[Tensor]) -> None:
+    """Warn of hooks on an incoming state, unless this is a piece of a call with ``memory=``, where they are exact."""
+    watch = watching()
+    if watch is None or not watch.moves_hooks or not {*map(id, entering)} <= {*map(id, watch.arguments)}:
+        warn_user(_HOOK_ON_STATE)
 
 
 def _once(value: Tensor | None) -> Iterator[Tensor | None]:

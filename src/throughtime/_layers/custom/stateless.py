@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._autograd.capture_mode import watching
 from ..._autograd.parts import is_hooked
 from ..._interface.layer import Begin, States, StepForm
 from ..._interface.masks import Masks
 from ..._nest import Nest, describe, tree_map
 from ..feature_axes import feature_axes
+from ..frames_apart import check_later
 from ..framewise import Framewise, Frozen
 from ..observer import current
 from .graph_trace import AutogradLayer
@@ -42,6 +44,9 @@ class Stateless(AutogradLayer):
         self._check_input(x, 2)
         if current.observer is not None and is_hooked(self._wrapper):
             current.observer.complete = False
+        if (watch := watching()) is not None and watch.piece_checks is not None:
+            frames = tree_map(lambda leaf: leaf[0], x)
+            check_later(self.module, type(self.module).__name__, frames)
         return self._wrapper(x) if masks.real is None else self._wrapper(x, masks.real), [None]
 
     def step_form(self) -> StepForm | None:

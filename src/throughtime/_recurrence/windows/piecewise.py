@@ -5,18 +5,21 @@ more, and pulls each piece's cotangents before it moves on.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from ..._autograd.attach import Cotangents, Gradients, attach, unique
-from ..._autograd.capture_mode import outside
+from ..._autograd.capture_mode import CaptureMode, outside
 from ..._autograd.graph import Graph, capture
-from ..._autograd.replay import ModuleContext, RecomputeCheck
+from ..._autograd.replay import ModuleContext
 from ..._checkpoint.bounded import hold
 from ..._checkpoint.budget import piece
+from ..._checkpoint.check import RecomputeCheck
 from ..._checkpoint.grid import Grid, Joined, Scattered
 from ..._checkpoint.python_replay import PythonReplay
+from ..._checkpoint.recompute import first_piece_watch, run_piece_checks
 from ..._nest import Nest, detached, leaves, refill
 from .window import Call, Carry, Window
 
@@ -35,8 +38,9 @@ class _Replay:
         self.device = call.layer.device or leaves(call.x)[0].device
         self.python = PythonReplay(call.layer.modules)
         self.witness = RecomputeCheck(self.pieces, self.device, _WHAT)
+        self.used: set[int] = set()
 
-    def run(self) -> Iterator[tuple[int, slice, Nest, Graph, Carry]]:
+    def run(self, again: bool) -> Iterator[tuple[int, slice, Nest, Nest, Graph, Carry]]:
         carry = self.start
         for index in range(self.pieces):
             steps = piece(index, self.call.steps, self.length)
@@ -50,10 +54,14 @@ class _Replay:
                 y, carry = self.window.run(call, carry)
                 return y, carry.state
 
-            result, graph = capture(advance, ())
+            watch = CaptureMode(lasting=False) if again else first_piece_watch(index)
+            with self.python.as_in_forward() if again else nullcontext():
+                result, graph = capture(advance, (), watch)
+            run_piece_checks(watch, graph)
+            self.used |= watch.used
             carry = carry._replace(state=detached(result[1]))
-            yield index, steps, result, graph, carry
-            del result, graph
+            yield index, steps, x, result, graph, carry
+            del result, graph, watch
 
     def place(self, source: Tensor) -> tuple[int, slice] | None:
         owner, *place = source.__dict__.get("_place", (None,))
@@ -63,17 +71,18 @@ class _Replay:
         joined = Joined(self.grid)
         self.sources: list[Tensor] = []
         self.moment = ModuleContext(self.call.layer.modules, self.device).moment()
-        for index, steps, result, graph, carry in self.run():  # noqa: B007
+        for _, steps, x, result, graph, carry in self.run(again=False):  # noqa: B007
             joined.write(steps, result[0])
             sources = [source for source, _ in graph.sources if self.place(source) is None]
-            self.witness.note(index, result, sources)
+            self.witness.note(x, result, sources)
             self.sources = unique([*self.sources, *sources])
             del result, graph
         self.setting = ModuleContext(self.call.layer.modules, self.device)
         self.python.seal()
         self.outputs = len(leaves(joined.nest))
         inputs = leaves(self.call.x)
-        self.witness.seal(inputs, self.sources)
+        layer, constants = self.call.layer, self.setting.not_rewound(self.python.constants(self.used))
+        self.witness.seal(inputs, self.sources, [*constants, *leaves((layer.context, layer.initial, self.start.state))])
         hold(0 if self.call.budget is None else self.call.budget.memory)
         whole = (joined.nest, carry.state)
         y, state = refill(whole, attach(leaves(whole), [*inputs, *self.sources], self.backward, _WHAT))
@@ -85,10 +94,10 @@ class _Replay:
         dx, into = Scattered(self.grid, leaves(self.call.x)), Gradients(own=True)
         with self.python.again(), self.setting.again(self.moment), outside(self.sources), torch.enable_grad():
             self.python.rewind({})
-            for index, steps, result, graph, _ in self.run():
+            for index, steps, x, result, graph, _ in self.run(again=True):
                 last = dstate if index == self.pieces - 1 else [None] * (len(graph.outputs) - len(dy))
                 with torch.no_grad():
-                    self.witness.compare(index, result, (source for source, _ in graph.sources))
+                    self.witness.compare(index, x, result, (source for source, _ in graph.sources))
                     graph.pull([*(None if whole is None else whole[steps] for whole in dy), *last], into, retain=False)
                     for source, _ in graph.sources:
                         if (place := self.place(source)) is not None:
