@@ -1,1 +1,1 @@
-"""`unroll`, `Stateful`, their windows and their history."""
+"""`unroll` and `Stateful`: their arguments, their windows, and the state that a `Stateful` keeps between calls."""

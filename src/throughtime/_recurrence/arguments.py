@@ -1,11 +1,11 @@
-"""Turns the arguments that `unroll` and `Stateful` share into a `Call`, or refuses them before anything has changed."""
+"""Checks and converts the arguments that `unroll` and `Stateful` share, before anything has changed."""
 
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._interface.inputs import as_lengths, as_mask, leading_shape
@@ -23,7 +23,7 @@ def flipped(nest: Nest) -> Nest:
 
 
 def time_first(x: Nest, batch_first: bool, copy_up_to: float = 0) -> tuple[Nest, int, int]:
-    """The input, and its steps and batch size."""
+    """The input as tensors with time on the first axis, its number of steps, and its batch size."""
     if isinstance(x, PackedSequence):
         raise TypeError("A PackedSequence works with unroll alone. Pass the padded tensor, and lengths=.")
     x = as_tensors(x, copy_up_to)
@@ -33,11 +33,12 @@ def time_first(x: Nest, batch_first: bool, copy_up_to: float = 0) -> tuple[Nest,
     sizes = leading_shape(x, 2, "the input", layout)
     steps, batch = sizes[::-1] if batch_first else sizes
     if not steps or not batch:
-        raise ValueError(f"The input has no steps or no rows: {describe(x)}. To pass over some rows, use lengths=.")
+        raise ValueError(f"The input has no steps or no rows: {describe(x)}. To skip some rows, use lengths=.")
     return flipped(x) if batch_first else x, steps, batch
 
 
 def masks_of(starts: Any, lengths: Any, steps: int, batch: int, batch_first: bool) -> Masks:
+    """The `Masks` for the user's `starts` and `lengths`."""
     if starts is None and lengths is None:
         return BLANK
     real = None
@@ -66,7 +67,7 @@ def context_of(context: Nest, batch: int, unbatched: bool = False, copy_up_to: f
 
 
 def states_of(state: Nest, modules: Sequence[nn.Module], many: bool, name: str) -> States:
-    """One entry for each layer."""
+    """The user's state as a list with one entry for each layer. `many` says that the layers came as a list."""
     if state is None:
         return [None] * len(modules)
     if many and (not isinstance(state, list | tuple) or len(state) != len(modules)):
@@ -80,10 +81,4 @@ def states_of(state: Nest, modules: Sequence[nn.Module], many: bool, name: str) 
 def _unwrapped(state: Nest) -> Nest:
     if isinstance(state, nn.ParameterList):
         return tuple(state)
-    return (
-        dict(state.items())
-        if isinstance(state, nn.ParameterDict)
-        else state
-        if isinstance(state, Tensor)
-        else as_tensors(state, math.inf)
-    )
+    return dict(state.items()) if isinstance(state, nn.ParameterDict) else as_tensors(state, math.inf)

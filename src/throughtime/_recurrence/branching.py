@@ -1,4 +1,4 @@
-"""A stream that goes on from another and leaves it as it is."""
+"""For `tt.branch`: a stream that continues from another one and leaves it unchanged."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,10 @@ from .stream import Segment, Stream
 
 
 class _Fork(Segment):
-    """The rest of a segment, in a branch. It ends when the trunk does, but its own end is not the trunk's."""
+    """The rest of a segment, inside a branch.
+
+    It ends when the original segment (the trunk) ends. Ending the fork does not end the trunk.
+    """
 
     __slots__ = ("ended", "trunk")
 
@@ -26,7 +29,11 @@ class _Fork(Segment):
 
 
 def forked(stream: Stream) -> Stream:
-    """The history is shared, as a trace never changes. The state is copied with its graph, as it may be written to."""
+    """A copy of `stream` for a branch.
+
+    The history is shared, because a trace never changes. The state is cloned with its graph, because the user may write
+    to it.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         carry = stream.carry._replace(state=tree_map(Tensor.clone, stream.carry.state))
     return stream._replace(carry=carry, segment=None if stream.segment is None else _Fork(stream.segment))

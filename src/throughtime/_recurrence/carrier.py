@@ -1,4 +1,4 @@
-"""The inside of a `Stateful`: holds its stream, keeps it up to date, and runs checked calls on it."""
+"""The bookkeeping of a `Stateful`: it holds the stream, keeps it up to date, and runs checked calls on it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,7 +35,11 @@ from .windows.window import WHOLE, Call, Carry, Window
 
 
 class Carrier(FollowsConversions):
-    """The stream is a `Stream`, or stands in a form that suits the last call: a `Shortcut` or a `Pool`."""
+    """The private base class of `Stateful`.
+
+    `_stream` is usually a `Stream`. After a single step it may be a `Shortcut`, and after a call with ``rows=`` it is a
+    `Pool`. Both make the next such call cheaper. `_current` always gives a `Stream`, and `_commit` stores a new one.
+    """
 
     layers: nn.Module
     start: Start | None
@@ -48,7 +52,7 @@ class Carrier(FollowsConversions):
     _cautions: Cautions
     _stream: Stream | Shortcut | Pool
     _unbatched = False  # whether the last call had no batch axis, so that the state is shown with none
-    _served = False  # whether the last call had ``rows=``, so that a row past the end is one that has not begun
+    _served = False  # whether the last call had ``rows=``, so that `reset` accepts rows that do not exist yet
     _placed: Placements = ()  # empty while there is no state
     _read: list[tuple[Tensor, int]]  # the state's tensors and versions, if it has been handed out since the last call
 
@@ -56,7 +60,7 @@ class Carrier(FollowsConversions):
         self._commit(Stream(Carry([None] * len(self._listed()))))
 
     def _indices(self, rows: Any) -> Tensor:
-        """Those of the rows to reset."""
+        """The indices of the rows that `reset` was given, checked."""
         held = self._stream
         batch = held.given.batch if isinstance(held, Shortcut) else held.batch
         indices = as_rows(rows, batch, self._served) if batch else torch.zeros(0, dtype=torch.int64, device="cpu")
@@ -65,7 +69,7 @@ class Carrier(FollowsConversions):
         return indices
 
     def _short(self, x: Nest, timed: bool) -> Tensor | None:
-        """The output, if a shortcut can take this step."""
+        """The output if the `Shortcut` can take this step, or else None. `timed` says that `x` has a time axis."""
         held = self._stream
         if (
             type(held) is not Shortcut
@@ -82,14 +86,14 @@ class Carrier(FollowsConversions):
         return y
 
     def _pool(self) -> Pool | None:
-        """The stream, if the last call had ``rows=`` and the layers have not been converted since."""
+        """The `Pool`, if the last call had ``rows=`` and the layers have kept their dtype and device since."""
         return self._stream if type(self._stream) is Pool and not has_moved(self._placed) else None
 
     def _run_rows(self, call: Call, ids: list[int]) -> Nest:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "rows= is for serving, and gives no gradient: call it under torch.no_grad(). To train on streams of "
-                "which only some move, pass the whole batch, with lengths= of 0 for the others."
+                "rows= is for inference and gives no gradient, so use it under torch.no_grad(). To train when only "
+                "some streams have new data, pass the whole batch, and give the other rows a length of 0 in lengths=."
             )
         pool = self._pool() or Pool(self._current(), call.layer)
         y = pool.run(call, ids, self.backend)
@@ -139,14 +143,14 @@ class Carrier(FollowsConversions):
             stream = Stream(carry, batch, pending, unsettled, None, stream.signature, segment, calls, stream.past)
         else:
             stream = Stream(Carry(carry.state), batch, pending)
-        # A loop that reads the state, or has starts, at every step would only pay for making shortcuts.
+        # A loop that reads the state or passes starts at every step would make shortcuts and never use them.
         likely = steps == 1 and masks.blank and not self._read and self._budget is None and not needs_gradient(x)
         self._commit((Shortcut.of(stream, layer, self._window) if likely else None) or stream)
         self.__dict__["_served"] = False
         return y
 
     def _prepared(self, stream: Stream, layer: Layer, x: Nest, masks: Masks) -> Stream:
-        """The stream with its history ready for this call."""
+        """The stream with a history that this call's layers can extend, and without NaN before a sequence start."""
         core = self._window.split(layer)[0]
         if core is None:
             return stream
@@ -161,7 +165,10 @@ class Carrier(FollowsConversions):
         return stream
 
     def _current(self) -> Stream:
-        """The stream, after what has happened to it since the last call: a backward pass, or a write to the state."""
+        """The stream, updated for what has happened since the last call.
+
+        That may be a backward pass, an in-place write to the state, or a conversion of the layers.
+        """
         stream = self._stream if isinstance(self._stream, Stream) else self._stream.stream()
         if stream.segment is not None and stream.segment.reached:
             stream = stream.cut()
@@ -181,7 +188,7 @@ class Carrier(FollowsConversions):
 
     @contextmanager
     def _set_aside(self, blank: bool) -> Iterator[None]:
-        """A block that runs on a blank stream or on a copy of the present one, which returns afterwards."""
+        """A block that runs on an empty stream if `blank`, or else on a copy. The present stream returns afterwards."""
         before = {name: getattr(self, name) for name in ("_stream", "_read", "_placed", "_unbatched", "_served")}
         try:
             self._forget() if blank else self._commit(forked(self._current()))
@@ -190,7 +197,7 @@ class Carrier(FollowsConversions):
             self.__dict__.update(before)
 
     def _modules_now(self) -> tuple[nn.Module, ...]:
-        """As `_listed`, unchecked."""
+        """The user's layers, without the checks of `_listed`."""
         layers: Any = children_of(self)["layers"]
         return tuple(children_of(layers).values()) if self._many else (layers,)
 
@@ -207,6 +214,7 @@ class Carrier(FollowsConversions):
         return states if self._many else states[0]
 
     def _convert(self, fn: Callable[[Tensor], Tensor], weights: Callable[[], Any]) -> None:
+        """Apply a conversion such as ``.to()``: `fn` converts a state tensor, and `weights` converts the rest."""
         stream = self._current()
         with torch.no_grad():
             state = tree_map(lambda leaf: fn(leaf.detach()), stream.carry.state)
@@ -242,25 +250,26 @@ def check_batch(stream: Stream, batch: int, unbatched: bool) -> None:
         )
     raise ValueError(
         f"Got a batch of {batch}, but the carried state has {stream.batch} rows. Call rnn.reset() first, or pad the "
-        "batch and pass lengths=. To validate and keep the stream, use `with tt.fresh(rnn):`; to serve some of the "
-        "rows, pass rows=. If time and batch are swapped, see batch_first."
+        "batch and pass lengths=. To validate without losing the state, use `with tt.fresh(rnn):`. To advance only "
+        "some of the rows, pass rows=. If the time and batch axes are swapped, check batch_first."
     )
 
 
 def refuse_nesting() -> None:
+    """Raise an error where a call could be repeated or traced, because the state would then advance wrongly."""
     if backward_pass_id() != -1:
         raise RuntimeError(
-            "A Stateful was called during a backward pass, as torch.utils.checkpoint does, which would move its state "
-            "twice. Use memory= on the Stateful instead."
+            "A Stateful was called during a backward pass, probably by torch.utils.checkpoint. That would advance its "
+            "state twice. Remove the checkpoint, and pass memory= to the Stateful instead."
         )
     if watching() is not None:
         raise RuntimeError(
-            "A Stateful was called inside a layer or loss that may be run again, which would move its state twice. "
-            "Put its layers in the outer list instead."
+            "A Stateful was called inside a layer or loss that may be recomputed, which would advance its state twice. "
+            "Put its layers directly in the outer list of layers instead."
         )
     if traced():
         raise RuntimeError(
-            "A Stateful cannot be exported or traced: its state is no input or buffer, so the program would have no "
-            "memory. Export tt.Step(rnn), which takes and returns the state."
+            "A Stateful cannot be exported or traced. Its state is neither an input nor a buffer, so the exported "
+            "program would forget it between calls. Export tt.Step(rnn), which takes and returns the state."
         )
     refuse_transforms("Stateful")

@@ -1,4 +1,4 @@
-"""What a `Stateful` warns of: uses that are allowed, but seldom give the gradient that was meant."""
+"""The warnings of a `Stateful`, for uses that are allowed but seldom give the gradient that the user meant."""
 
 import warnings
 from collections import Counter
@@ -11,22 +11,23 @@ from .._compiler.recording import warn_user
 LONG_SEGMENT = 10_000
 
 OUT_OF_REACH = (
-    "An input of this Stateful, or a tensor that its layers close over, requires grad, and the window reaches back "
-    "past the segment. Inputs of earlier segments get no gradient, as their graphs are gone. Put a trainable encoder "
-    "inside layers, as tt.Framewise(encoder)."
+    "An input of this Stateful, or a tensor that its layers close over, requires grad, and the window reaches steps "
+    "from before the last backward pass. The inputs of those earlier segments get no gradient, because their graphs "
+    "have been freed. If a trainable encoder makes the input, put it in the list of layers, as tt.Framewise(encoder)."
 )
 NEVER_CUT = (
     f"This Stateful has been called {LONG_SEGMENT:,} times with no backward pass, and keeps the graph of every call. "
     "Run inference under torch.no_grad(), or call rnn.detach()."
 )
 RETAINED = (
-    "A backward pass with retain_graph=True has cut this Stateful's segment, as any backward pass does, so later steps "
-    "send no gradient to the earlier ones. If they should, pass auto_detach=False and call rnn.detach() after each "
-    "update. If not, drop retain_graph=True, or call rnn.detach() after that pass."
+    "A backward pass with retain_graph=True has detached the state of this Stateful, as any backward pass does, so "
+    "later steps send no gradient to the earlier ones. If they should, pass auto_detach=False and call rnn.detach() "
+    "after each update. If not, remove retain_graph=True, or call rnn.detach() after that pass."
 )
 SET_TO_ITSELF = (
     "The state of this Stateful keeps being set to its own value, as in `rnn.state = detach(rnn.state)`. That clears "
-    "the history each time, so the window never reaches behind it. Drop that line: a backward pass cuts the graph."
+    "the window's stored activations each time, so no gradient reaches the steps before. Remove that line: a backward "
+    "pass detaches the state for you."
 )
 UNLISTED_WEIGHTS = (
     "A layer of this Stateful is a method or function that uses weights which rnn.parameters() lacks, so an optimizer "
@@ -36,7 +37,7 @@ UNLISTED_WEIGHTS = (
 
 
 class Cautions:
-    """Gives each warning once."""
+    """Counts the occasions for each warning, so that a `Stateful` gives each one only once."""
 
     def __init__(self) -> None:
         self.seen: Counter[str] = Counter()
@@ -48,7 +49,10 @@ class Cautions:
             warnings.warn(message, stacklevel=3)
 
     def check_weights(self, rnn: nn.Module) -> None:
-        """Warn of weights that neither `rnn` nor a module that holds it lists. This looks only once."""
+        """Warn if the layers use trainable weights that are in the ``parameters()`` of neither `rnn` nor its owner.
+
+        The caller does this only at the first call with gradients.
+        """
         self.seen[UNLISTED_WEIGHTS] += 1
         parts = parts_of([rnn])
         owners = [part for part in parts.modules if any(each is rnn for each in part.modules())]

@@ -1,4 +1,7 @@
-"""A nest as flat tensors, one of which holds its form as JSON. Reading it imports nothing."""
+"""The file format of snapshots: a nest as a flat dict of tensors, one of which holds the nest's structure as JSON.
+
+Decoding never imports a module, so loading a file cannot run its author's code.
+"""
 
 import collections
 import dataclasses
@@ -19,6 +22,7 @@ _MAPPINGS = {"dict": dict, "OrderedDict": collections.OrderedDict}
 
 
 def encode(nest: Nest, version: int) -> dict[str, Tensor]:
+    """The nest as a flat dict of CPU tensors, with a format version and a checksum."""
     flat: dict[str, Tensor] = {}
 
     def form(value: Any, path: str) -> Any:
@@ -55,7 +59,7 @@ def encode(nest: Nest, version: int) -> dict[str, Tensor]:
 
 
 def decode(flat: Mapping[str, Tensor], newest: int, what: str) -> Nest:
-    """The nest, in tensors of its own. `what` names the format in errors."""
+    """The nest that `encode` was given, in new tensors. `what` names the format in error messages."""
     version = flat.get("format_version") if isinstance(flat, Mapping) else None
     if not isinstance(version, Tensor) or version.numel() != 1:
         raise ValueError(f"This is not a {what}: it has no format_version.")

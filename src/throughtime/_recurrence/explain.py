@@ -1,4 +1,4 @@
-"""Says what would run each layer, and why nothing faster does."""
+"""`explain`, which says what code would run each layer, and why nothing faster would."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from .windows.window import Window, check_window
 
 @dataclass(frozen=True)
 class LayerExplanation:
-    """One of the layers."""
+    """One row of an `Explanation`: a layer's name, the code that would run it, and the reason."""
 
     name: str
     engine: str
@@ -31,14 +31,15 @@ class LayerExplanation:
 
 @dataclass(frozen=True)
 class Explanation:
-    """What `explain` returns. It prints as a table.
-
-    Attributes:
-        layers: One entry for each layer, with its ``name``, its ``engine`` and a ``reason``.
+    """The result of `explain`. It prints as a table.
 
     Example:
         >>> tt.explain(tt.Cell(nn.GRUCell(1, 8), lambda h: h), torch.randn(50, 4, 1)).layers[0].engine
         'Python loop'
+
+    Attributes:
+        layers: One entry for each layer. Its ``name`` identifies the layer, its ``engine`` says what code would run it,
+            such as ``"fused kernel"``, ``"torch operations"`` or ``"Python loop"``, and its ``reason`` says why.
     """
 
     layers: Sequence[LayerExplanation]
@@ -59,15 +60,10 @@ def explain(
     batch_first: bool | None = None,
     backend: str | None = None,
 ) -> Explanation:
-    """What would run each layer in a call with `x`, and why nothing faster does.
+    """Tells you what code would run each layer in a call with `x`, and why nothing faster would.
 
-    It runs one step on copies. No stream moves, and no weight, buffer or random generator changes.
-
-    Args:
-        layers: A `Stateful`, or layers as for `unroll`.
-        x: An input of the real size: the choice depends on its steps and its batch.
-        context: As for `unroll`.
-        window, batch_first, backend: As for `unroll`. A `Stateful` has its own.
+    Use it when a model is slower than you expect, or to check that ``compile=True`` gives a kernel. It runs one step on
+    copies, so no state, weight, buffer or random generator changes.
 
     Example:
         >>> cell = tt.Cell(nn.GRUCell(1, 8), output=lambda h: h, compile=True)
@@ -75,6 +71,17 @@ def explain(
         Layer                 Runs on       Why
         0: Cell(GRUCell)      fused kernel  2 layers are compiled into one time loop
         1: Framewise(Linear)  fused kernel  2 layers are compiled into one time loop
+
+    Args:
+        layers: A `Stateful`, or layers as for `unroll`.
+        x: An input of the size that you really use, because the choice depends on the length and the batch size.
+        context: As for `unroll`.
+        window: As for `unroll`. By default, a `Stateful` uses its own.
+        batch_first: As for `unroll`. A `Stateful` always uses its own.
+        backend: As for `unroll`. By default, a `Stateful` uses its own.
+
+    Returns:
+        An `Explanation`, which prints as a table.
     """
     if isinstance(layers, Stateful):
         modules, window, flip = layers._listed(), window or layers.window, layers.batch_first

@@ -1,4 +1,4 @@
-"""One step as a plain module, whose state goes in and out as flat tensors."""
+"""`Step`, which turns recurrent layers into a plain module that can be exported."""
 
 from typing import Any, NamedTuple
 
@@ -24,17 +24,14 @@ class _Slot(NamedTuple):
     """The place of one recurrent layer in the flat state."""
 
     form: Nest  # its state, with empty tensors
-    flagged: bool  # whether only its own step from None knows how a sequence starts
+    flagged: bool  # whether a sequence must start by calling the layer with None, so that a flag marks new rows
 
 
 class Step(nn.Module):
-    """One step of a `Stateful` as a plain module, for ``torch.export`` and ONNX: ``(x_t, *state) -> (y_t, *state)``.
+    """One step of recurrent layers as a plain module, for ``torch.export`` and ONNX.
 
-    It shares the weights of `rnn`, holds no state, and runs on torch's own operations. The state is a flat tuple of
-    tensors, layer by layer and each in its own layout. `start` gives the first one.
-
-    Args:
-        rnn: A `Stateful`, or layers as for one.
+    A `Stateful` cannot be exported, because it keeps its state inside. A `Step` takes and returns the state instead:
+    ``y_t, *state = step(x_t, *state)``. `start` gives the first state.
 
     Example:
         >>> rnn = tt.Stateful([nn.LSTMCell(3, 8), tt.Framewise(nn.Linear(8, 1))])
@@ -43,6 +40,12 @@ class Step(nn.Module):
         >>> y_t, *state = step(x_t, *state)
         >>> torch.allclose(y_t, rnn.step(x_t), atol=1e-6), [part.shape for part in state]
         (True, [torch.Size([4, 8]), torch.Size([4, 8])])
+
+    Args:
+        rnn: A `Stateful`, or layers that you could pass to one.
+
+    A `Step` shares its weights with `rnn`, and uses only PyTorch's own operations. The state is a flat tuple of
+    tensors, in the order of the layers. Each tensor has the shape that its layer uses.
     """
 
     def __init__(self, rnn: Stateful | Layers) -> None:
@@ -57,10 +60,11 @@ class Step(nn.Module):
         self._slots: list[_Slot] | None = None
 
     def start(self, x_t: Nest, *, context: Nest = None) -> tuple[Tensor, ...]:
-        """The state before a sequence whose first input is `x_t`. Call it at least once before exporting.
+        """Returns the state before a sequence whose first input is `x_t`. Call it at least once before exporting.
 
-        Where a cell's step from ``None`` is not its ordinary step from a constant, the last tensor is a ``[batch]`` of
-        bools that says which rows have begun, and that cell is evaluated both ways at every step.
+        Some cells treat a state of None in a way that no constant initial state can replace. The last tensor is then a
+        ``[batch]`` mask that says which rows have begun their sequence, and such a cell runs twice at every step: once
+        from None, and once from its state.
         """
         layer, x_t, _ = self._given(as_tensors(x_t), context)
         (batch,) = leading_shape(x_t, 1, "the input", "[batch, ...]")
@@ -88,7 +92,7 @@ class Step(nn.Module):
         return tuple(part.clone(memory_format=torch.contiguous_format) for part in (*state, *flags))
 
     def forward(self, x_t: Nest, *state: Tensor, context: Nest = None) -> tuple[Any, ...]:
-        """The output and then the tensors of the next state. Those that were passed in are not written to."""
+        """Returns the output, followed by the tensors of the next state. It does not modify the state that you pass."""
         if self._slots is None:
             if traced():
                 raise RuntimeError("Call step.start(x_t) before exporting a Step: it gives the state to export with.")
@@ -115,8 +119,8 @@ class Step(nn.Module):
                 y_t, after = select(state[-1], y_t, new_y, 0), select(state[-1], after, new, dim)
             if constants(after) != constants(own) or len(leaves(after)) != len(leaves(own)):
                 raise ValueError(
-                    f"In a Step, all that changes in a state must be a tensor, but {describe(own)} became "
-                    f"{describe(after)}."
+                    f"In a Step, every part of the state that changes must be a tensor, but {describe(own)} became "
+                    f"{describe(after)}. Keep counters and flags in tensors."
                 )
             found.extend(map(Tensor.clone, leaves(after)))  # an output of a program must not be another one too
             return y_t, after

@@ -1,4 +1,4 @@
-"""Free running: each output, or a function of it, is the next input."""
+"""The loop of `Stateful.generate`, in which each output, or a function of it, is the next input."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ from .unbatched import with_axis, without_axis
 
 Feedback = Callable[[Any], Any]
 
-_FEW_STEPS = 12  # below which a loop is faster than setting up a program's call
+_FEW_STEPS = 12  # for fewer steps, a Python loop is faster than setting up a program
 
 
 class Request:
@@ -35,13 +35,13 @@ class Request:
         self.shapes = [leaf.shape for leaf in leaves(self.x_t)]
 
     def run(self, layer: Layer, state: States, masks: Masks, backend: str) -> Nest:
-        """The outputs from `state`, which stays as it is. `masks` are those of the first step."""
+        """Generate from `state`, without changing it. `masks` are those of the first step."""
         with torch.no_grad():
             stepper, x_t, state = Stepper(layer), copied(moved(self.x_t, layer.device)), copied(state)
             if masks.blank and leaves(state):
                 packed = stepper.pack(state, self.batch)
                 y_t = stepper.step(x_t, packed)
-            else:  # which also checks layers that have never run
+            else:  # the general path also checks layers that have never run
                 if not masks.blank:
                     layer.check_pieces(masks, False)
                 y, state = layer.run(with_axis(x_t), state, masks)
@@ -56,7 +56,7 @@ class Request:
             return self.laid_out(gather(torch.cat, [first, *rest]))
 
     def loop(self, stepper: Stepper, packed: list[Any], y_t: Nest, steps: int) -> Nest:
-        """The outputs after `y_t`."""
+        """The outputs of the `steps` steps that follow the output `y_t`."""
         outputs, device = [], stepper.device
         for _ in range(steps):
             y_t = stepper.step(moved(self.next_input(y_t), device), packed)
@@ -64,7 +64,10 @@ class Request:
         return gather(torch.stack, outputs)
 
     def run_through(self, step: Callable[[Nest], Nest]) -> Nest:
-        """The outputs of a function that carries the state itself. It gives no batch axis if `x_t` came with none."""
+        """Generate with a function that keeps the state itself.
+
+        If the user's `x_t` had no batch axis, `step` must return none.
+        """
         outputs: list[Nest] = []
         for _ in range(self.steps):
             y_t = step(self.next_input(copied(outputs[-1])) if outputs else copied(self.x_t))

@@ -1,4 +1,4 @@
-"""Lets a stream follow layers that were converted on their own, as by ``cell.double()``."""
+"""Lets the state follow layers that were converted without their `Stateful`, as by ``cell.double()``."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from .._nest import Nest, tree_map
 
 
 class Placement(NamedTuple):
-    """A layer's first weight, and where it was when the state last changed."""
+    """A layer's first weight, with the dtype and device that it had when the state last changed."""
 
     weight: Tensor
     dtype: torch.dtype

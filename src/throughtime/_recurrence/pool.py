@@ -1,4 +1,4 @@
-"""Many streams of which a few move at a time: a `Stream` in a form that is written in place, row by row."""
+"""For ``rows=``: the state of many streams, of which a few advance at a time. It is updated in place, row by row."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,11 @@ from .windows.window import Call, Carry
 
 
 class Pool:
-    """Its tensors have room for more rows than there are, and nothing outside it ever sees them."""
+    """A `Stream` in a form whose rows can be read and written at a cost that depends only on their number.
+
+    Its tensors have `room` rows, of which the first `batch` are in use, and are never handed out. `waiting` holds the
+    rows that begin a new sequence at their next step.
+    """
 
     segment = None
 
@@ -29,7 +33,7 @@ class Pool:
             self._hold(self.state, self.batch, self.batch)
 
     def stream(self) -> Stream:
-        """A copy of all rows."""
+        """A copy of all rows, as an ordinary `Stream`."""
         with torch.inference_mode(False), torch.no_grad():
             stream = self.picked(range(self.batch))
             if stream.pending is None:
@@ -37,7 +41,7 @@ class Pool:
             return stream._replace(carry=Carry(restarted(self.layer, stream.carry.state, stream.pending)))
 
     def picked(self, ids: Sequence[int]) -> Stream:
-        """A copy of some rows. Those that have not begun are pending, and hold any values."""
+        """A copy of the rows `ids`. A row that has not begun is pending, and holds arbitrary values."""
         if not self.batch:
             return Stream(Carry([None] * len(self.layer.modules)))
         new = [row >= self.batch or row in self.waiting for row in ids]
@@ -46,7 +50,7 @@ class Pool:
         return Stream(Carry(refill(self.state, rows)), len(ids), torch.tensor(new, device="cpu") if any(new) else None)
 
     def run(self, call: Call, ids: list[int], backend: str) -> Nest:
-        """Move the rows `ids` by any steps. If this raises, no row has moved."""
+        """Advance the rows `ids` by the steps of `call`. If this raises an error, no row has changed."""
         layer, stream = call.layer, self.picked(ids)
         before = _form(stream.carry.state)
         if stream.pending is not None and stream.pending.all():
@@ -74,7 +78,7 @@ class Pool:
         return y
 
     def step(self, modules: tuple[nn.Module, ...], x_t: Tensor, rows: Any, backend: str) -> Nest:
-        """The output of one step of rows that have begun, or None if `run` must serve."""
+        """The fast path for one step of rows that have all begun. It returns the output, or None if `run` is needed."""
         ids, stepper, (tables, dims) = as_ids(rows, x_t.shape[0]), self.stepper, self.packed_tensors
         if max(ids) >= self.batch or not self.waiting.isdisjoint(ids) or backend != self.backend:
             return None
@@ -92,7 +96,7 @@ class Pool:
         return y_t
 
     def _hold(self, state: States, rows: int, room: int, keep: bool = True) -> None:
-        """Make tensors of `room` rows in the form of `state`, which has `rows`, and keep its values if asked to."""
+        """Allocate `room` rows in the form of `state`, which has `rows` rows. With `keep`, copy its values in."""
         dims, tables = _row_dims(self.layer, state, rows), []
         with torch.inference_mode(False), torch.no_grad():
             for leaf, dim in zip(leaves(state), dims, strict=True):
@@ -108,13 +112,14 @@ class Pool:
 
 
 def _row_dims(layer: Layer, state: States, batch: int) -> list[int]:
-    """The batch axis of each tensor."""
+    """The batch axis of each tensor of `state`. A tensor without one is an error."""
     dims = axes_of(list(layer.batch_dims), list(state))
     pairs = zip(dims, leaves(state), strict=True)
     if any(dim is None or leaf.shape[dim : dim + 1] != (batch,) for dim, leaf in pairs):
         raise ValueError(
-            f"With rows=, every tensor of a state needs a batch axis, here of {batch}, as rows move on their own. But "
-            f"the state is {describe(state)}. Keep a counter for each row; batch_dim= says where a state has its batch."
+            f"With rows=, streams advance separately, so every tensor of a state needs a batch axis, here of size "
+            f"{batch}. But the state is {describe(state)}. If it holds a counter, keep one for each row. If its batch "
+            "is on another axis, give the wrapper batch_dim=."
         )
     return [dim or 0 for dim in dims]
 
@@ -125,6 +130,6 @@ def _form(state: Nest) -> tuple[Any, ...]:
 
 def _changed(before: str, after: str) -> ValueError:
     return ValueError(
-        f"With rows=, a state must keep its form and sizes, and all that changes in it must be a tensor, but {before} "
-        f"became {after}."
+        "With rows=, a state must keep its form and sizes, and every part of it that changes must be a tensor, but "
+        f"{before} became {after}."
     )

@@ -1,4 +1,4 @@
-"""Picking rows of outputs and states."""
+"""`last` and `select_state`, which pick from the rows of outputs and states."""
 
 from typing import Any, overload
 
@@ -18,11 +18,19 @@ def last(y: Tensor, lengths: Any = None, *, batch_first: bool = False) -> Tensor
 @overload
 def last(y: Nest, lengths: Any = None, *, batch_first: bool = False) -> Nest: ...
 def last(y: Nest, lengths: Any = None, *, batch_first: bool = False) -> Nest:
-    """Each row's last real output, ``[batch, ...]``; zeros for a row of length 0.
+    """Picks each sequence's output at its last real step, for example to classify padded sequences.
 
     Example:
         >>> tt.last(torch.arange(6.0).view(3, 2), [3, 1])
         tensor([4., 1.])
+
+    Args:
+        y: Outputs, ``[time, batch, ...]``, as a tensor or as nested tuples, lists or dicts of tensors.
+        lengths: For each row of the batch, how many steps are real. None means all of them.
+        batch_first: Whether `y` is ``[batch, time, ...]``.
+
+    Returns:
+        ``[batch, ...]``. A row of length 0 gives zeros.
     """
     sizes = leading_shape(y, 2, "y", "[batch, time, ...]" if batch_first else "[time, batch, ...]")
     y, (steps, batch) = (flipped(y), sizes[::-1]) if batch_first else (y, sizes)
@@ -34,18 +42,21 @@ def last(y: Nest, lengths: Any = None, *, batch_first: bool = False) -> Nest:
 
 
 def select_state(layers: Layers, state: Nest, rows: Any) -> Nest:
-    """Some rows of a state, wherever each layer has its batch axis. Gradients pass through.
+    """Picks, reorders or repeats rows of the batch in a state, for example in a beam search.
 
-    Args:
-        layers: The layers that the state belongs to: for a `Stateful`, its ``layers``.
-        state: Their state. None stays None.
-        rows: Indices, which may repeat, a slice, or a bool mask.
+    Layers have their batch on different axes of their state, and this finds the right one for each. Gradients flow
+    through it.
 
     Example:
         >>> gru = nn.GRU(1, 8, num_layers=2)
         >>> state = tt.unroll(gru, torch.randn(5, 4, 1))[1]
         >>> tt.select_state(gru, state, [3, 0, 0]).shape
         torch.Size([2, 3, 8])
+
+    Args:
+        layers: The layers that the state belongs to. For a `Stateful`, pass ``rnn.layers``.
+        state: Their state. None is returned as it is.
+        rows: The rows to keep, as indices, a slice or a bool mask. Indices may repeat.
     """
     modules, many = listed(layers)
     states = states_of(state, modules, many, "state")
@@ -66,7 +77,7 @@ def select_state(layers: Layers, state: Nest, rows: Any) -> Nest:
 
 
 def batch_size(layer: Layer, state: States, name: str) -> int | None:
-    """The batch size of a state, which is checked against it. None if no tensor of it has a batch axis."""
+    """The batch size of a state, after checking the state's form. None if none of its tensors has a batch axis."""
     pairs = zip(leaves(state), axes_of(list(layer.batch_dims), list(state)), strict=True)
     sizes = (leaf.shape[dim] for leaf, dim in pairs if dim is not None and leaf.ndim > dim)
     batch = next(sizes, None)

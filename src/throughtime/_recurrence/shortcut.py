@@ -1,7 +1,8 @@
-"""A run of like single steps of one small stock stack, under ``no_grad`` or `Sliding`: serving and online learning.
+"""A fast path for repeated single steps of small built-in layers, under ``no_grad`` or `Sliding`.
 
-There the bookkeeping of a general call costs many times the step. A shortcut is a `Stream` in another form, which
-skips it for as long as nothing that the last general call relied on has changed.
+In serving and online learning, the bookkeeping of a general call costs many times as much as the step. A shortcut holds
+the stream in a form that skips the bookkeeping, for as long as nothing that the last general call relied on has
+changed.
 """
 
 import operator
@@ -40,7 +41,7 @@ class _Given(NamedTuple):
 
 class Shortcut(NamedTuple):
     given: _Given
-    state: Tensor  # as `Prepared` has it
+    state: Tensor  # in the layout that `Prepared` uses
     history: StockTrace | None
     segment: Segment | None
     age: int
@@ -49,7 +50,7 @@ class Shortcut(NamedTuple):
 
     @staticmethod
     def of(stream: Stream, layer: Layer, window: Window) -> "Shortcut | None":
-        """The stream, as a general call of one step has just left it, if a shortcut can serve the like."""
+        """A shortcut for the stream that a general call of one step has just left, or None if none would apply."""
         carry, batch, training = stream.carry, stream.batch or 1, torch.is_grad_enabled()
         if (
             type(layer) is not Stock
@@ -74,6 +75,7 @@ class Shortcut(NamedTuple):
         return Shortcut(given, state, history, stream.segment, carry.age, stream.calls, stream.past)
 
     def stream(self) -> Stream:
+        """The same state and history as an ordinary `Stream`."""
         given = self.given
         with torch.inference_mode(False), torch.enable_grad():
             state = given.layer.returned(tuple(part.clone() for part in self.state))
@@ -83,7 +85,11 @@ class Shortcut(NamedTuple):
     def step(
         self, modules: Sequence[Any], x: Any, axes: tuple[int, ...], cuts: bool
     ) -> "tuple[Tensor, Shortcut] | None":
-        """The output and the next shortcut, or None if a general call must serve. `axes` are x's leading sizes."""
+        """The output and the next shortcut, or None if the step must take the general path.
+
+        `axes` are the sizes that `x` must have before its features, and `cuts` is the ``auto_detach`` of the
+        `Stateful`.
+        """
         layer, prepared, batch, reach, _, tables = given = self.given
         shape = layer.stack.shape
         if type(x) is not Tensor or not is_dense(x, (*axes, shape.inputs)):
@@ -125,7 +131,10 @@ class Shortcut(NamedTuple):
 
 
 def elsewhere() -> bool:
-    """Whether the call is made in a setting that the general way must see."""
+    """Whether the call is made in a backward pass, a capture, a trace, a ``torch.func`` transform or autocast.
+
+    Only the general path handles these.
+    """
     nested = backward_pass_id() != -1 or watching() is not None or traced()
     return nested or transformed() or torch.is_autocast_enabled("cpu")
 

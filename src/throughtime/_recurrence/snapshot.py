@@ -1,4 +1,4 @@
-"""Saving and restoring the streams of a model."""
+"""`snapshot` and `restore`, which save and load the state of every `Stateful` in a model."""
 
 import os
 from collections.abc import Mapping
@@ -19,11 +19,10 @@ _FLAGS = ("unbatched", "served")  # how a stream was last called; each is saved 
 
 
 def snapshot(model: nn.Module) -> dict[str, Tensor]:
-    """The state and history of every `Stateful` in `model`, on this rank, to save beside ``state_dict()``.
+    """Copies the state of every `Stateful` in `model`, with the activations that its window has stored.
 
-    The result is a flat dict of CPU tensors with a format version and a checksum, which
-    ``torch.load(weights_only=True)`` reads. It holds the streams as if they had just been cut; the model's own are
-    untouched.
+    ``state_dict()`` holds only the weights. Save a snapshot beside it to resume in the middle of a series, and load it
+    with `restore`.
 
     Example:
         >>> rnn = tt.Stateful(nn.GRU(1, 8), window=tt.Sliding(5))
@@ -33,6 +32,14 @@ def snapshot(model: nn.Module) -> dict[str, Tensor]:
         >>> tt.restore(rnn, saved)
         >>> torch.equal(rnn(x), y)
         True
+
+    Args:
+        model: A `Stateful`, or any module that contains some. In distributed training, each rank has its own state and
+            saves its own snapshot.
+
+    Returns:
+        A flat dict of CPU tensors, with a format version and a checksum. ``torch.load(weights_only=True)`` can read it.
+        The copy is detached from the autograd graph, and the model itself is not changed.
     """
     streams = {
         name: {"layers": _described(part), "dtype": str(_dtype(part)), **part._current().export()}
@@ -43,10 +50,7 @@ def snapshot(model: nn.Module) -> dict[str, Tensor]:
 
 
 def restore(model: nn.Module, snapshot: Mapping[str, Tensor] | str | os.PathLike[str]) -> None:
-    """Puts back what `snapshot` returned, or the file that it was saved to with ``torch.save``.
-
-    A snapshot that is damaged, newer than this library, or from other layers or another window is refused with a
-    ``ValueError``, and nothing changes.
+    """Loads a `snapshot` into `model`, so that it continues from the saved state.
 
     Example:
         >>> rnn, other = tt.Stateful(nn.GRU(1, 8)), tt.Stateful(nn.GRU(1, 8))
@@ -54,6 +58,14 @@ def restore(model: nn.Module, snapshot: Mapping[str, Tensor] | str | os.PathLike
         >>> tt.restore(other, tt.snapshot(rnn))
         >>> torch.equal(other.state, rnn.state)
         True
+
+    Args:
+        model: A model with the same layers and windows as the one that was saved.
+        snapshot: What `snapshot` returned, or the path of a file that you saved it to with ``torch.save``.
+
+    Raises:
+        ValueError: If the snapshot is damaged, comes from a newer version of this library, or was taken of other layers
+            or with another window. The model is then unchanged.
     """
     parts, what = statefuls(model), "snapshot"
     if isinstance(snapshot, str | os.PathLike):
@@ -85,7 +97,11 @@ def restore(model: nn.Module, snapshot: Mapping[str, Tensor] | str | os.PathLike
 
 
 def _described(rnn: Stateful) -> str:
-    """What a stream depends on, in terms that survive renaming a class, compiling it or sharding it."""
+    """The layers and window as text, which `restore` compares.
+
+    Snapshots store it, so its wording must not change. It stays the same if a class is renamed, or if the model is
+    compiled or sharded.
+    """
     return f"{', '.join(map(_layer_described, rnn._listed()))} with window={rnn.window}"
 
 

@@ -1,4 +1,4 @@
-"""A start state as a module, so that its parameters are registered and all of it follows ``.to()``."""
+"""Holds ``initial_state`` as a module, so that its parameters are registered and all of it follows ``.to()``."""
 
 from torch import nn
 
@@ -15,8 +15,8 @@ class Start(nn.Module):
                 self.register_parameter(name, tensor)
             elif tensor.requires_grad:
                 raise ValueError(
-                    "initial_state holds a tensor that requires grad but is no nn.Parameter, so no optimizer would "
-                    "find it. Make it a parameter; for a state computed from something else, set rnn.state."
+                    "initial_state holds a tensor that requires grad but is not an nn.Parameter, so no optimizer "
+                    "would find it. Make it a parameter. For a state that you compute, assign rnn.state instead."
                 )
             else:
                 self.register_buffer(name, tensor, persistent=False)

@@ -1,4 +1,4 @@
-"""The module that carries a state from call to call."""
+"""`Stateful`, the module that carries a state from call to call. Its bookkeeping is in `carrier.py`."""
 
 from typing import TYPE_CHECKING, Any, overload
 
@@ -42,22 +42,13 @@ from .windows.window import WHOLE, Carry, Window, check_window
 
 
 class Stateful(Carrier):
-    """Layers that carry their state from call to call, for a stream that is longer than one update.
+    """Recurrent layers that keep their state from one call to the next.
 
-    The steps since the last cut form a segment. A backward pass that reaches the segment cuts it, so the state never
-    needs detaching. Steps under ``no_grad`` move the state and clear the window's history. The state follows ``.to()``,
-    but is not in ``state_dict()``; `snapshot` saves it.
+    Use it to train on a series that is longer than one update (truncated BPTT), or to run a model on live data. For
+    independent sequences that each fit in one call, use `unroll`.
 
-    Args:
-        layers: One layer or a list, as for `unroll`. Bidirectional layers are refused.
-        window: How far a gradient goes back: None for its segment, `Overlap`, `Sliding` or `RealTime`.
-        memory: A bound on what one call keeps and needs, the window's history included.
-        initial_state: The state that every sequence starts from, with a batch of 1. Parameters in it are registered.
-        auto_detach: Whether a backward pass cuts the segment. If not, call `detach`.
-        batch_first: Whether inputs, outputs and `starts` have the batch first. None follows the layers' own flag.
-        batched: False for one stream with no batch axis anywhere. None takes ``[time, features]`` for a stock first
-            layer in that way, as ``nn.LSTM`` does, and ``[features]`` in `step`.
-        backend: As for `unroll`.
+    You never detach the state yourself. The steps since the last backward pass share one autograd graph, which is
+    called a segment. When a backward pass reaches that graph, the state is detached and a new segment begins.
 
     Example:
         >>> rnn = tt.Stateful([nn.LSTMCell(1, 8), nn.LSTMCell(8, 8)])
@@ -65,6 +56,26 @@ class Stateful(Carrier):
         ...     rnn(x).square().mean().backward()
         >>> rnn.state[1][0].shape, rnn.state[1][0].requires_grad
         (torch.Size([4, 8]), False)
+
+    Args:
+        layers: One layer or a list of layers, as for `unroll`. A bidirectional layer raises an error, because it needs
+            the whole sequence.
+        window: How far back each output's gradient goes. With None it goes to the beginning of the segment. `Overlap`,
+            `Sliding` and `RealTime` let it reach steps of earlier segments.
+        memory: A limit on the memory that one call uses for its backward pass, in bytes or as text such as
+            ``"256MiB"``. What the window stores about earlier steps counts toward it.
+        initial_state: The state that every sequence starts from, with a batch size of 1. If it holds an
+            ``nn.Parameter``, that is registered and learned.
+        auto_detach: Whether a backward pass detaches the state. If False, call `detach` after each update.
+        batch_first: Whether inputs, outputs and `starts` are ``[batch, time, ...]``. None uses the layers' own
+            ``batch_first``.
+        batched: Pass False for a single series, whose tensors have no batch axis. With None, a built-in first layer
+            such as ``nn.LSTM`` also accepts ``[time, features]``, and ``[features]`` in `step`.
+        backend: Which code computes the layers, as for `unroll`.
+
+    Steps under ``torch.no_grad()`` advance the state too, and they clear the window's stored activations. To validate
+    without disturbing the state, use `fresh`. The state follows ``.to()``, but it is not in ``state_dict()``: save it
+    with `snapshot`.
     """
 
     batched: bool | None = None
@@ -101,7 +112,10 @@ class Stateful(Carrier):
 
     @property
     def window(self) -> Window | None:
-        """How far a gradient goes back. Setting another one cuts the segment and clears the history."""
+        """How far back each output's gradient goes.
+
+        Setting another window detaches the state, and clears the activations that the old window had stored.
+        """
         return None if self._window == WHOLE else self._window
 
     @window.setter
@@ -113,7 +127,7 @@ class Stateful(Carrier):
 
     @property
     def memory(self) -> int | None:
-        """The bound in bytes."""
+        """The memory limit in bytes, or None. You can set it to a number of bytes or to text such as ``"256MiB"``."""
         return None if self._budget is None else self._budget.memory
 
     @memory.setter
@@ -125,14 +139,18 @@ class Stateful(Carrier):
 
     @property
     def initial_state(self) -> Nest:
-        """The state that every sequence starts from."""
+        """The state that every sequence starts from, or None if the layers use their own default."""
         return None if self.start is None else self._public(self.start.states())
 
     @property
     def state(self) -> Nest:
-        """The present state, None before the first step. It has a graph while its segment is open.
+        """The present state, or None before the first step. For a list of layers it is a list, with one entry for each.
 
-        A state once read never changes. Setting it clears the history, and keeps the value's graph.
+        The state has a graph until a backward pass or `detach` ends the segment. Later calls never overwrite the
+        tensors that you get here.
+
+        You can also assign a state, such as an encoder's result. Gradients then flow into the tensors that you
+        assigned, and the window's stored activations are cleared.
         """
         stream = self._current()
         self._commit(stream)
@@ -180,7 +198,15 @@ class Stateful(Carrier):
     def forward(
         self, x: Nest, starts: Any = None, lengths: Any = None, *, context: Nest = None, rows: Any = None
     ) -> Nest:
-        """The outputs for the next steps. `rows` is as for `step`, and the other arguments are as for `unroll`."""
+        """Runs the next steps from the present state, and returns their outputs.
+
+        Args:
+            x: The input, ``[time, batch, ...]``, or ``[batch, time, ...]`` with `batch_first`.
+            starts: A ``[time, batch]`` mask that is true where a row of the batch begins a new sequence.
+            lengths: For each row, how many steps of this call are real and not padding.
+            context: Tensors that a cell reads at every step, as for `unroll`.
+            rows: Which streams the rows of `x` belong to, as for `step`.
+        """
         if _is_state(starts):
             raise ValueError(
                 f"The second argument is starts, a mask of [time, batch], but got {describe(starts)}. A Stateful "
@@ -203,14 +229,7 @@ class Stateful(Carrier):
     def step(self, x_t: Nest, starts: Any = None, *, context: Nest = None, rows: Any = None) -> Nest: ...
     @eager
     def step(self, x_t: Nest, starts: Any = None, *, context: Nest = None, rows: Any = None) -> Nest:
-        """The output for one step, with no time axis.
-
-        Args:
-            x_t: ``[batch, ...]``.
-            starts: A ``[batch]`` mask, true where a new sequence starts.
-            context: As for `unroll`.
-            rows: For serving, under ``no_grad``: the number of the stream that each row of the other arguments belongs
-                to. Only those streams move, at a cost that follows their count. A number past the end starts a new one.
+        """Runs one step from the present state, and returns its output. Neither has a time axis.
 
         Example:
             >>> rnn = tt.Stateful(nn.GRUCell(3, 8))
@@ -218,6 +237,15 @@ class Stateful(Carrier):
             ...     y_t = rnn.step(torch.randn(2, 3), rows=[0, 41])
             >>> y_t.shape, rnn.state.shape
             (torch.Size([2, 8]), torch.Size([42, 8]))
+
+        Args:
+            x_t: The input, ``[batch, ...]``.
+            starts: A ``[batch]`` mask that is true where a row of the batch begins a new sequence.
+            context: Tensors that a cell reads at every step, as for `unroll`.
+            rows: Use this to serve many independent streams, of which only some have new data. For each row of `x_t`,
+                it gives the number of the stream that the row belongs to. Only those streams advance, and the cost
+                depends only on how many they are. A number that has not been used yet starts a new stream. This works
+                only under ``torch.no_grad()``.
         """
         if unbatched := self._lacks_batch(x_t, 1):
             x_t, starts = with_axis(as_tensors(x_t, copy_up_to(None))), one_value(starts)
@@ -235,7 +263,7 @@ class Stateful(Carrier):
         return without_axis(y) if unbatched else y
 
     def _quick_step(self, x_t: Nest, rows: Any) -> Nest:
-        """None if a general call must serve."""
+        """The output from a `Shortcut` or a `Pool`, or None if the step must take the general path."""
         if rows is None:
             return self._short(x_t, False)
         if type(x_t) is not Tensor or not x_t.ndim or torch.is_grad_enabled() or (pool := self._pool()) is None:
@@ -243,7 +271,10 @@ class Stateful(Carrier):
         return pool.step(self._modules_now(), x_t, rows, self.backend)
 
     def _step_through_forward(self, x_t: Nest, masks: Masks, unbatched: bool, **options: Any) -> Nest:
-        """Without a batch, the one row stands for the time axis."""
+        """One step as a call of the module, so that its hooks and a subclass's ``forward`` run.
+
+        If the input had no batch axis, the axis of size 1 that `step` added is used as the time axis.
+        """
         axis, options = int(self.batch_first), {name: value for name, value in options.items() if value is not None}
         starts = None if masks.starts is None else masks.starts[0]
         if unbatched:
@@ -262,24 +293,28 @@ class Stateful(Carrier):
     def generate(
         self, x_t: Nest, steps: int, feedback: Feedback | None = None, *, context: Nest = None, rows: Any = None
     ) -> Nest:
-        """Runs on from the present state, with each output as the next input. It gives no gradient and moves nothing.
+        """Predicts ahead from the present state, feeding each output back as the next input.
 
-        Args:
-            x_t: The first input, ``[batch, ...]``.
-            steps: How many outputs to give.
-            feedback: Gives the next input from an output, such as by sampling. Without it, stock layers and compiled
-                cells run the whole loop as one kernel.
-            context: As for `unroll`.
-            rows: The streams to go on from, as for `step`. A stream may be named more than once.
-
-        Returns:
-            ``[steps, batch, ...]``, or with `batch_first` the other way round.
+        Use it to forecast or to sample. It computes no gradient, and it leaves the state as it was.
 
         Example:
             >>> rnn = tt.Stateful([nn.LSTM(1, 8), tt.Framewise(nn.Linear(8, 1))])
             >>> y = rnn(torch.randn(50, 4, 1))
             >>> rnn.generate(y[-1], 20).shape
             torch.Size([20, 4, 1])
+
+        Args:
+            x_t: The first input, ``[batch, ...]``.
+            steps: How many outputs to produce.
+            feedback: A function from an output to the next input, for example one that samples a token. By default the
+                output itself is the next input, and built-in layers and compiled cells then run the whole loop as one
+                kernel.
+            context: Tensors that a cell reads at every step, as for `unroll`.
+            rows: The streams to continue, numbered as for `step`. You may name a stream more than once, to draw several
+                samples from it.
+
+        Returns:
+            The outputs, ``[steps, batch, ...]``, or ``[batch, steps, ...]`` with `batch_first`.
         """
         refuse_nesting()
         request = Request(x_t, steps, feedback, self._lacks_batch(x_t, 1), self.batch_first)
@@ -298,15 +333,22 @@ class Stateful(Carrier):
                 )
 
     def detach(self) -> None:
-        """Cut the segment by hand. A window's history stays."""
+        """Detaches the state from the autograd graph and keeps its value, which ends the segment.
+
+        A backward pass does this for you, unless you passed ``auto_detach=False``. The window keeps its stored
+        activations, so later gradients still reach the steps inside it.
+        """
         read = [(leaf, version_of(leaf)) for leaf, _ in self._read]
         self._commit(self._current().cut())
         self.__dict__["_read"] = read
 
     def reset(self, rows: Any = None) -> None:
-        """Forget all rows, or those given by a bool mask or by indices, with their history.
+        """Forgets the state, so that the next step begins a new sequence. No later gradient reaches the steps before.
 
-        On streams that are served with ``rows=``, a number that has not been used yet is passed over.
+        Args:
+            rows: The rows of the batch to reset, as a bool mask or as indices. With None, all rows are reset, and the
+                next call may have another batch size. If you serve streams with ``rows=``, a number that has not been
+                used yet is ignored.
         """
         if rows is None:
             return self._forget()
@@ -326,7 +368,7 @@ class Stateful(Carrier):
         return None
 
     def _is_observed(self) -> bool:
-        """Whether a step must go through ``forward``."""
+        """Whether hooks or a subclass's ``forward`` expect to see every step."""
         return bool(forward_hooks_of(self) or forward_pre_hooks_of(self)) or type(self).forward is not Stateful.forward
 
     def _lacks_batch(self, x: Nest, axes: int) -> bool:

@@ -1,6 +1,7 @@
-"""Single steps under ``no_grad`` with no masks, at little more than the cost of their arithmetic.
+"""Runs single steps under ``no_grad`` with no masks, at little more than the cost of their arithmetic.
 
-A general call spends several times a small step on building and checking its layers. A stepper does that once.
+A general call spends several times as long as a small step on building and checking its layers. A `Stepper` does that
+once, for `generate` and for calls with ``rows=``.
 """
 
 from typing import Any
@@ -32,7 +33,7 @@ _BATCH_DIM = 2  # of a stock stack's packed state
 
 
 class Stepper:
-    """A layer's stages. Each keeps its state in the form that suits it, which `pack` gives."""
+    """The stages of a layer, ready to step. Each stage keeps its state in its own layout, which `pack` produces."""
 
     def __init__(self, layer: Layer) -> None:
         self.modules, self.device = tuple(layer.modules), layer.device
@@ -41,7 +42,7 @@ class Stepper:
         self.steady: bool = all(stage.steady for stage in self.stages)
 
     def holds(self, modules: tuple[nn.Module, ...]) -> bool:
-        """Whether it still stands for `modules` in a call with no context, whatever has happened since it was made."""
+        """Whether this stepper can still run `modules`, in a call with no context. They may have changed since."""
         return modules == self.modules and all([stage.holds() for stage in self.stages])  # noqa: C419
 
     def pack(self, state: States, batch: int) -> list[Any]:
@@ -49,22 +50,22 @@ class Stepper:
         return [stage.pack([next(supply) for _ in stage.layer.modules], batch) for stage in self.stages]
 
     def unpack(self, packed: list[Any]) -> States:
-        """Views of the packed state."""
+        """The state in the user's layout, as views of the packed state."""
         return [own for stage, each in zip(self.stages, packed, strict=True) for own in stage.unpack(each)]
 
     def batch_dims(self) -> list[Dims]:
-        """Those of the packed state."""
+        """The batch axes of the packed state."""
         return [stage.batch_dims() for stage in self.stages]
 
     def step(self, x_t: Nest, packed: list[Any]) -> Nest:
-        """The output. The entries of `packed` are replaced with the next state."""
+        """Returns the output, and replaces the entries of `packed` with the next state."""
         for index, stage in enumerate(self.stages):
             x_t, packed[index] = stage.step(x_t, packed[index])
         return x_t
 
 
 class _Stage:
-    """Any layer, through its `run`."""
+    """A stage for any layer, which calls the layer's `run`. The subclasses are faster for their kinds of layer."""
 
     layout: Any = None  # stages with the same layers and layout pack alike
     steady = False  # whether its state is known to keep its form
@@ -73,7 +74,7 @@ class _Stage:
         self.layer = layer
 
     def holds(self) -> bool:
-        """Our wrappers look at their modules anew in every call."""
+        """`Cell` and `Multistep` look at their modules anew in every call, so they never go out of date."""
         return all(
             type(each) is Multistep or (type(each) is Cell and not each.takes_context) for each in self.layer.modules
         )
@@ -93,6 +94,8 @@ class _Stage:
 
 
 class _Cells(_Stage):
+    """Cells without ``compile=True``."""
+
     def step(self, x_t: Nest, packed: Any) -> tuple[Nest, Any]:
         y_t, state = self.layer.step(x_t, packed, _going_on)
         return y_t, copied(state)
@@ -129,6 +132,8 @@ class _Skip(_Stage):
 
 
 class _Frames(_Stage):
+    """A stateless module."""
+
     layer: Stateless
     steady = True
 
@@ -145,7 +150,7 @@ class _Frames(_Stage):
 
 
 class _Torch(_Stage):
-    """Stock layers through their own ``forward``."""
+    """Built-in layers, called through their own ``forward``."""
 
     layer: Stock
     steady = True
@@ -184,7 +189,7 @@ class _Torch(_Stage):
 
 
 class _Kernel(_Torch):
-    """A stack of stock layers on the fused kernels. Its state is packed as `Prepared` has it."""
+    """A stack of built-in layers on the CPU kernels. Its state is packed in the layout that `Prepared` uses."""
 
     layout = "stacked"
 
@@ -225,7 +230,7 @@ class _Kernel(_Torch):
 def _stage(layer: Layer) -> _Stage:
     insists = layer.settings is not None and layer.settings.backend in INSISTING
     if type(layer) is ProgramLayer and type(layer.plain) is Stock and not insists:
-        layer = layer.plain  # as for any single step
+        layer = layer.plain  # a program is not worth its setup for a single step
     if type(layer) is Stock and not layer.dropout:
         if layer.stack.backend != "torch" and not layer.stack.obstacle():
             return _Kernel(layer)
@@ -239,4 +244,5 @@ def _stage(layer: Layer) -> _Stage:
 
 
 def _going_on(step: Any, first: Any, x_t: Nest, state: Nest, dim: Any) -> tuple[Nest, Nest]:
+    """A `Begin` for steps at which no row starts anew."""
     return step(x_t, first(x_t) if state is None else state)

@@ -1,4 +1,4 @@
-"""All that a `Stateful` remembers, as an immutable value: a call that fails leaves the old one in place."""
+"""All that a `Stateful` remembers between calls. It is an immutable value, so a call that fails changes nothing."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,10 @@ from .windows.window import Carry
 
 
 class Segment:
-    """Learns from the graph when a backward pass has reached it. The graph holds this, and this holds nothing."""
+    """A hook on the segment's autograd nodes, which notes when a backward pass has reached one of them.
+
+    It holds no reference to the graph, so it keeps nothing alive.
+    """
 
     __slots__ = ("reached", "retained")
 
@@ -22,11 +25,11 @@ class Segment:
         self.reached = self.retained = False
 
     def __call__(self, _: Any) -> None:
-        if not torch.is_grad_enabled():  # else the pass has create_graph=True
+        if not torch.is_grad_enabled():  # a pass with create_graph=True does not end the segment
             self.reached, self.retained = True, keeps_graph()
 
     def listen(self, tensors: list[Tensor], first: int) -> None:
-        """At the nodes of `tensors` that are numbered `first` or later: older ones belong to the caller's inputs."""
+        """Register on the nodes of `tensors`. Nodes numbered below `first` are the caller's, and are skipped."""
         seen = set()
         for tensor in tensors:
             # Writing to a view in place takes the view's own node out of the graph, but not that of its base.
@@ -38,26 +41,29 @@ class Segment:
 
 
 class Stream(NamedTuple):
+    """The state and history of a `Stateful`, and what is needed to keep them valid."""
+
     carry: Carry
     batch: int | None = None
-    pending: Tensor | None = None  # the rows that start at their next real step
-    unsettled: int = 0  # for how many more steps a start lies within the history
-    stored: Nest = None  # the history as exported, until a call brings layers to adopt it
-    signature: tuple[Any, ...] = ()  # of the layers that recorded the history
+    pending: Tensor | None = None  # a mask of the rows that begin a new sequence at their next real step
+    unsettled: int = 0  # for how many more steps the history contains a sequence start
+    stored: Nest = None  # the history as plain tensors, after loading, until the next call adopts it
+    signature: tuple[Any, ...] = ()  # the `Layer.signature` of the layers that recorded the history
     segment: Segment | None = None
-    calls: int = 0  # of the segment
+    calls: int = 0  # how many calls the segment has had
     past: Trace | None = None  # the history as it was at the last cut, until it has been scrubbed
     dropped_sources: bool = False  # whether the last cut dropped tensors that the history would give a gradient
-    cast: tuple[torch.dtype, torch.dtype] | None = None  # from the history's dtype to the one that it should now have
+    cast: tuple[torch.dtype, torch.dtype] | None = None  # the history's dtype, and the one that it is to be cast to
 
     def cut(self) -> "Stream":
+        """The stream at the beginning of a new segment: the state is detached, and the history stays."""
         before = self.carry.history
         history = None if before is None else before.cut()
         carry = Carry(detached(self.carry.state), history)
         return Stream(carry, *self[1:6], None, 0, history, history is not before, self.cast)
 
     def export(self) -> dict[str, Nest]:
-        """A cut copy, in plain tensors."""
+        """A detached copy in plain tensors, for snapshots and pickles."""
         return {
             "state": copied(self.carry.state),
             "batch": self.batch,
@@ -72,10 +78,10 @@ class Stream(NamedTuple):
         return exported if cast is None else tree_map(lambda t: t.to(cast[1]) if t.dtype is cast[0] else t, exported)
 
     def converted(self, state: States) -> "Stream":
-        """The stream, cut, with its state in another dtype or on another device.
+        """The stream, cut, with its state replaced by `state`, which has another dtype or device.
 
-        The history follows at once to a device, whose memory is then free. To a dtype it follows at the next call, so
-        that the way there and back leaves it as it was.
+        The history moves to a new device at once, which frees the old device's memory. It changes its dtype only at the
+        next call, so that converting there and back loses no precision.
         """
         pairs = list(zip(leaves(self.carry.state), leaves(state), strict=True))
         stream, cast = self.cut(), next(((a.dtype, b.dtype) for a, b in pairs if a.dtype is not b.dtype), None)
@@ -92,7 +98,7 @@ class Stream(NamedTuple):
         return cls(Carry(state), exported["batch"], pending, exported["unsettled"], exported["history"])
 
     def rebound_to(self, core: Layer, need_dx: bool) -> "Stream":
-        """This stream, with a history that `core` can extend."""
+        """This stream, with a history that `core` can extend. If the layers have changed, it is adopted anew."""
         signature = core.signature()
         if self.stored is None and self.cast is None and signature == self.signature:
             return self
@@ -104,7 +110,10 @@ class Stream(NamedTuple):
         )
 
     def with_state(self, layer: Layer, state: States, batch: int | None, segment: Segment | None) -> "Stream":
-        """The stream from a state that was set or written to. Rows that wait to start still do, if left alone."""
+        """The stream after the user has assigned `state` or written to it, without a history.
+
+        A pending row stays pending unless its values were changed.
+        """
         pending = self.pending if batch == self.batch and describe(state) == describe(self.carry.state) else None
         if pending is not None:
             shown = restarted(layer, state, pending)
@@ -114,14 +123,17 @@ class Stream(NamedTuple):
         return Stream(Carry(state), batch, pending, segment=segment or Segment())
 
     def unless_all_wait(self, layer: Layer) -> "Stream":
-        """A blank stream if no row has begun, as a tensor that the rows share belongs to none and must start too."""
+        """An empty stream if every row is pending and the state has a tensor that all rows share, or else this one.
+
+        Such a tensor belongs to no row, so resetting rows would not reset it.
+        """
         state = self.carry.state
         if self.pending is None or not self.pending.all() or None not in axes_of(list(layer.batch_dims), list(state)):
             return self
         return Stream(Carry([None] * len(state)), segment=self.segment, calls=self.calls)
 
     def starting(self, masks: Masks, steps: int) -> tuple[Masks, Tensor | None]:
-        """The masks with the pending rows' starts, and the rows that are pending after these steps."""
+        """`masks` with a sequence start for each pending row, and the rows that are still pending after these steps."""
         idle = None if masks.real is None or masks.real[0].all() else ~masks.real[0]
         if self.pending is None:
             return masks, idle if self.batch is None else None
@@ -132,7 +144,7 @@ class Stream(NamedTuple):
 
 
 def restarted(layer: Layer, state: States, rows: Tensor) -> States:
-    """The state with `rows` showing the start state, or zeros where only the layer knows it."""
+    """`state` with the initial state in `rows`, or with zeros there if only the layer knows its initial state."""
     return [
         own if not leaves(own) else select(rows, widened(first, len(rows), dim), own, dim)
         for own, first, dim in zip(state, layer.initial, layer.batch_dims, strict=True)

@@ -1,4 +1,4 @@
-"""One sequence with no batch axis: it gets an axis of size 1 on the way in, and loses it on the way out."""
+"""Inputs without a batch axis. They get an axis of size 1 on the way in, and lose it on the way out."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,12 +19,15 @@ def takes_features(modules: Sequence[nn.Module]) -> bool:
 
 
 def is_unbatched(modules: Sequence[nn.Module], x: Nest, axes: int, batched: bool | None) -> bool:
-    """`axes` is how many a stock layer's input has without a batch: 2 for a sequence, and 1 for a step."""
+    """Whether `x` has no batch axis.
+
+    `axes` is how many axes a built-in layer's input has then: 2 for a sequence, and 1 for a step.
+    """
     return getattr(x, "ndim", None) == axes and takes_features(modules) if batched is None else not batched
 
 
 def is_unbatched_state(modules: Sequence[nn.Module], state: States, batched: bool | None) -> bool:
-    """As `is_unbatched`, from the first layer's state."""
+    """Whether a state has no batch axis, judged from the first layer's entry."""
     if batched is not None or not takes_features(modules):
         return batched is False
     axes = 1 + isinstance(next(opened(modules)), nn.RNNBase)
@@ -40,7 +43,7 @@ def without_axis(nest: Nest, axis: int = 0) -> Nest:
 
 
 def as_one_row(x: Nest, starts: Any, lengths: Any, axis: int, copy_up_to: float) -> tuple[Nest, Any, Any]:
-    """A sequence, its starts and its length, with the batch on `axis`."""
+    """One sequence, its starts and its length, as a batch of one. The batch axis is inserted at `axis`."""
     x = as_tensors(x, copy_up_to)
     steps = leading_shape(x, 1, "the input", "[time, ...]")
     if starts is not None:
@@ -53,7 +56,10 @@ def one_value(value: Any) -> Tensor | None:
 
 
 def state_with_batch(layer: Layer, state: States) -> States:
-    """Axes are counted as if the batch were there. A tensor that has too few for that is shared by all rows."""
+    """The state with a batch axis of size 1 at each layer's ``batch_dim``.
+
+    A tensor with too few axes for that is taken to be shared by all rows, and stays as it is.
+    """
     return layer.map_rows(lambda dim, leaf: leaf.unsqueeze(dim) if leaf.ndim >= dim else leaf, state)
 
 

@@ -1,4 +1,4 @@
-"""The pure form: independent sequences, with nothing carried between calls."""
+"""`unroll`, which runs layers over whole sequences and keeps nothing between calls."""
 
 from typing import Any, TypedDict, Unpack, overload
 
@@ -53,43 +53,57 @@ def unroll(
     batched: bool | None = None,
     backend: Backend = "auto",
 ) -> tuple[Nest, Nest]:
-    """Runs layers over sequences, as a call of ``nn.LSTM`` does, differentiably in `x`, `state` and the weights.
+    """Runs recurrent layers over a batch of sequences, and returns the outputs and the last state.
 
-    For a stream that goes on from call to call, use `Stateful`.
-
-    Args:
-        layers: One layer or a list, applied in order at each step: a stock ``nn.LSTM``, ``GRU``, ``RNN`` or one of
-            their cells, or a `Cell`, `Multistep`, `Framewise` or `Frozen`.
-        x: ``[time, batch, ...]``, as a tensor, a NumPy array or a nest of them, or a ``PackedSequence``. It is moved to
-            the layers' device, piece by piece under `memory`.
-        state: The state before the first step; for a list of layers a list. None starts new sequences.
-        starts: A ``[time, batch]`` mask, true where a new sequence starts: ``starts[t] = done[t - 1]``.
-        lengths: ``[batch]``, how many steps are real. Padding gives zeros, passes the state on, and may hold NaN.
-        context: A nest of ``[batch, ...]`` that is the same at every step, for each ``Cell(..., context=True)``.
-        window: None for the whole gradient, or `Sliding`, which returns a detached state.
-        memory: A bound on what the call keeps for its backward pass and needs during it, in bytes or as text such as
-            ``"256MiB"``. Steps are recomputed to meet it; the gradient stays the same.
-        initial_state: The state that every sequence starts from, with a batch of 1. It may be learned.
-        all_states: Return each step's state, stacked on a new leading axis, in place of the last.
-        batch_first: Whether `x`, the output and `starts` have the batch first. None follows the layers' own flag.
-        batched: False if `x`, `state`, `starts`, `lengths`, `context` and the results have no batch axis. None takes
-            ``[time, features]`` for a stock first layer in that way, as ``nn.LSTM`` does.
-        backend: ``"auto"``, ``"torch"``, ``"fused"`` for our CPU kernels, or ``"triton"`` for our GPU kernels.
-
-    Returns:
-        The outputs and the state.
+    Use it in place of a call of ``nn.LSTM``, or of your own loop over a cell. Gradients flow to `x`, `state` and the
+    weights through ordinary autograd. For a long series that continues from call to call, use `Stateful`.
 
     Example:
         >>> cells = [nn.LSTMCell(1, 8), nn.LSTMCell(8, 8), tt.Framewise(nn.Linear(8, 2))]
         >>> y, state = tt.unroll(cells, torch.randn(100, 3, 1), lengths=[100, 40, 0])
         >>> y.shape, state[1][0].shape, state[2]
         (torch.Size([100, 3, 2]), torch.Size([3, 8]), None)
+
+    Args:
+        layers: One layer, or a list of layers that are applied in order at each step. ``nn.LSTM``, ``nn.GRU``,
+            ``nn.RNN`` and their cells need no wrapper, nor do ``nn.Linear``, ``nn.Embedding``, ``nn.Dropout``,
+            ``nn.LayerNorm`` and activations. Wrap anything else in `Cell`, `Multistep`, `Framewise` or `Frozen`.
+            `Residual` adds a skip connection.
+        x: The input, ``[time, batch, ...]``. It may be a tensor, a NumPy array, nested tuples, lists or dicts of those,
+            or a ``PackedSequence``. It is moved to the layers' device, one chunk at a time if you pass `memory`.
+        state: The state before the first step. For a list of layers, it is a list with one entry for each. None starts
+            new sequences.
+        starts: A ``[time, batch]`` mask that is true where a row of the batch begins a new sequence. The row's state is
+            reset before that step. In reinforcement learning, ``starts[t] = done[t - 1]``.
+        lengths: For each row, how many steps are real. On the padding after them the output is zero and the state stays
+            as it is. The input there has no effect, even if it is NaN.
+        context: Tensors of ``[batch, ...]`` that every ``Cell(..., context=True)`` gets at every step, such as an
+            encoder's outputs. They may be nested like `x`.
+        window: None gives the full gradient. ``tt.Sliding(k)`` limits each output's gradient to `k` steps, and the
+            returned state is then detached.
+        memory: A limit on the memory that the call uses for its backward pass, in bytes or as text such as
+            ``"256MiB"``. Steps are recomputed to stay under it. The gradient is the same.
+        initial_state: The state that every sequence starts from, with a batch size of 1. It may be learned.
+        all_states: Whether to return the state after every step, stacked on a new first axis, instead of the last.
+        batch_first: Whether `x`, the output and `starts` are ``[batch, time, ...]``. None uses the layers' own
+            ``batch_first``.
+        batched: Pass False for a single sequence: `x`, `state`, `starts`, `lengths`, `context` and the results then
+            have no batch axis. With None, a built-in first layer also accepts ``[time, features]``, as ``nn.LSTM``
+            does.
+        backend: Which code computes the layers. ``"auto"`` chooses for you. ``"torch"`` uses PyTorch's own operations,
+            ``"fused"`` the library's CPU kernels, and ``"triton"`` its GPU kernels.
+
+    Returns:
+        ``(y, state)``: the last layer's output at every step, and the state after the last real step of each row.
     """
     modules, many = listed(layers)
     rule, bound, flip = check_window(window), parse_memory(memory), layout_of(modules, batch_first)
     check_backend(backend)
     if isinstance(rule, Overlap):
-        raise ValueError("unroll has no earlier steps to overlap. Use tt.Stateful, or window=None or tt.Sliding(k).")
+        raise ValueError(
+            "tt.Overlap reaches back into earlier calls, but unroll keeps nothing between calls. Use tt.Stateful, or "
+            "pass window=None or tt.Sliding(k)."
+        )
     packed = x if isinstance(x, PackedSequence) else None
     if unbatched := is_unbatched(modules, x, 2, batched):
         if packed is not None:
@@ -111,8 +125,8 @@ def unroll(
         layer.check_state(states, batch, "state")
     if layer.bidirectional and (starts is not None or window is not None or all_states):
         raise ValueError(
-            "A bidirectional layer sees its whole sequence at once, so it takes lengths, but no starts, window or "
-            "all_states. Give each sequence a row of its own."
+            "A bidirectional layer needs its whole sequence at once, so it does not work with starts=, window= or "
+            "all_states=. Put each sequence in its own row of the batch, and pass lengths=."
         )
     if not masks.blank:
         layer.check_pieces(masks, False)

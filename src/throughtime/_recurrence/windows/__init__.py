@@ -1,1 +1,1 @@
-"""The windows, one to a file."""
+"""The windows, one in each file, and the code that they share."""

@@ -1,4 +1,4 @@
-"""A trace as one node of the caller's graph."""
+"""Joins a trace to the caller's autograd graph as one node."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,7 +19,11 @@ def attached(
     need_dx: bool,
     route: Callable[[Pull], Cotangents],
 ) -> tuple[Nest, States]:
-    """The trace's last outputs and state, with a graph. `route` picks the gradients of `inputs` from a pull."""
+    """`result`, with a backward pass that pulls through `trace`.
+
+    `result` holds the trace's last outputs and state. `route` picks the gradients of `inputs` from what the pull
+    returns.
+    """
     learned = [tensor for tensor in leaves(layer.initial) if tensor.requires_grad]
     sources = unique([*trace.sources(), *learned]) if learned else trace.sources()
     outputs, sizes = len(leaves(result[0])), [len(leaves(own)) for own in result[1]]
@@ -35,12 +39,12 @@ def attached(
 
 
 def behind(layer: Layer, history: Trace, state: States) -> States:
-    """The state that opens a segment, with the history behind it."""
+    """`state`, the first of a segment, with a backward pass that goes on through `history`."""
     return attached(layer, history, None, (None, state), (), False, lambda _: ())[1]
 
 
 def own_steps(layer: Layer, trace: Trace, x: Nest, state: States, result: tuple[Nest, States]) -> tuple[Nest, States]:
-    """The `result` of the trace's steps from `x` and `state`, with the graph that running them would have given it."""
+    """`result`, with the gradient that running the trace's steps from `x` and `state` under autograd would give."""
 
     def route(found: Pull) -> Cotangents:
         return [*found.dx, *state_gradients(found, state)]
@@ -49,5 +53,5 @@ def own_steps(layer: Layer, trace: Trace, x: Nest, state: States, result: tuple[
 
 
 def state_gradients(found: Pull, state: States) -> Cotangents:
-    """For the tensors of the state that entered the trace. An entry that was None has none."""
+    """The gradients of the tensors of `state`, which entered the trace. An entry of None has none."""
     return [part for own, parts in zip(state, found.dstate, strict=True) if own is not None for part in parts]

@@ -1,4 +1,4 @@
-"""The window that reaches a fixed number of steps behind the segment."""
+"""`Overlap`, the window that reaches a fixed number of steps behind the segment."""
 
 from dataclasses import dataclass
 
@@ -16,16 +16,23 @@ from .window import WHOLE, Call, Carry, Window, tied
 
 @dataclass(frozen=True)
 class Overlap(Window):
-    """A gradient goes back through its segment and the `steps` steps before it.
+    """A window that lets gradients reach a fixed number of steps from before the last update.
 
-    This is BPTT(k1, k2) of Williams and Peng (1990), with k1 the segment's length and ``k2 = k1 + steps``. Use it when
-    updates come every few steps and the first steps of a segment need context too. Each step is evaluated once; a
-    backward pass covers the segment and `steps` more.
+    In plain truncated BPTT, the first outputs after an update get almost no gradient through time. With this window,
+    every output's gradient goes back through the steps since the last backward pass (the segment), and through `steps`
+    more. Use it when you update every few steps.
 
     Example:
         >>> rnn = tt.Stateful(nn.LSTM(1, 8), window=tt.Overlap(50))
         >>> for x in torch.randn(100, 4, 1).split(10):
         ...     rnn(x).square().mean().backward()
+
+    Args:
+        steps: How many steps before the segment a gradient goes through.
+
+    This is BPTT(k1, k2) of Williams and Peng (1990), where k1 is the length of the segment and ``k2 = k1 + steps``.
+    Each step runs forward once, and a backward pass covers ``k2`` steps. Earlier steps use their stored activations and
+    the present weights. It works only in a `Stateful`, and gives no second derivatives.
     """
 
     steps: int
@@ -45,14 +52,14 @@ class Overlap(Window):
         count, history = len(core.modules), carry.history
         state, rest = carry.state[:count], carry.state[count:]
         reserved = self._reserve(call, core, carry.state)
-        # A segment's first call and the history are pulled in one pass, where only weights want a gradient. Padding
-        # rules that out: a NaN behind it is scrubbed from the history only at a later start, and not from a copy.
+        # If only weights need a gradient, a segment's first call and the history become one autograd node. Not so with
+        # padding: a later sequence start scrubs NaN from the history, and would miss the copy that this node holds.
         simple = call.steps <= self.steps and call.masks.real is None and not needs_gradient(call.x)
         joined = simple and not carry.age and history is not None
         if not carry.age and not joined:
             state = tied(core, state) if history is None else behind(core, history, state)
 
-        # Only the last steps can become history. Those before run as they would with no window.
+        # Only the last steps can become history. The steps before them run as they would with no window.
         x, head, outputs = call.x, max(0, call.steps - self.steps), []
         if head:
             first = core if call.budget is None else call.layer
@@ -73,6 +80,7 @@ class Overlap(Window):
     def _recorded(
         self, core: Layer, x: Nest, state: States, masks: Masks, history: Trace | None, joined: bool
     ) -> tuple[Nest, States, Trace]:
+        """Run steps onto the trace and attach them to the graph. If `joined`, their node covers the history too."""
         y, after, trace = core.record(x, state, masks, history, self.steps, sliding=False)
         if joined:
             return *attached(core, trace, None, (y, after), (), False, lambda _: ()), trace.kept(self.steps)
@@ -80,7 +88,11 @@ class Overlap(Window):
         return y, after, trace.kept(self.steps)
 
     def _reserve(self, call: Call, core: Layer, state: States) -> int:
-        """The bytes of the history before this call and after it, and of the layers on top of the newer one."""
+        """The bytes that this window takes from the memory limit.
+
+        They hold the history before and after this call, and the activations of the stateless layers above the new
+        history.
+        """
         if call.budget is None:
             return 0
         recorded = cost_of(core, call.x, state[: len(core.modules)], call.masks, call.budget, lasting=True)[0]
@@ -89,5 +101,5 @@ class Overlap(Window):
             whole = call.budget.measure(job_of(call.layer, call.x, state, call.masks))[0]
             reserved += whole.of(min(call.steps, self.steps))
         if call.steps <= self.steps:
-            require(call.budget.memory, reserved, f"the history of {self}")
+            require(call.budget.memory, reserved, f"the activations that {self} stores")
         return reserved

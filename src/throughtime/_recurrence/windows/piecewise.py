@@ -1,7 +1,7 @@
-"""A long call under a sliding window and a memory bound.
+"""Runs a long call under `Sliding` within a memory limit.
 
-No gradient goes far back, so no checkpoint is needed: the backward pass goes through the pieces forward in time, once
-more, and pulls each piece's cotangents before it moves on.
+No gradient goes far back, so no checkpoints are needed. The backward pass runs the pieces once more in their forward
+order, and pulls each piece's cotangents before it moves on to the next.
 """
 
 from collections.abc import Iterator
@@ -27,11 +27,13 @@ _WHAT = "a call with memory="
 
 
 def in_pieces(window: Window, call: Call, carry: Carry, length: int) -> tuple[Nest, Carry]:
-    """As ``window.run(call, carry)``, holding `length` steps at a time."""
+    """The same result as ``window.run(call, carry)``, with the activations of only `length` steps alive at a time."""
     return _Replay(window, call, carry, length).forward()
 
 
 class _Replay:
+    """One call in pieces. `forward` and `backward` both go through the pieces with `run`."""
+
     def __init__(self, window: Window, call: Call, carry: Carry, length: int) -> None:
         self.window, self.call, self.start, self.length = window, call, carry, length
         self.grid, self.pieces = Grid((call.steps,)), -(-call.steps // length)
@@ -41,12 +43,14 @@ class _Replay:
         self.used: set[int] = set()
 
     def run(self, again: bool) -> Iterator[tuple[int, slice, Nest, Nest, Graph, Carry]]:
+        """Run each piece on a private graph. `again` is true in the backward pass."""
         carry = self.start
         for index in range(self.pieces):
             steps = piece(index, self.call.steps, self.length)
             x = self.grid.take(self.call.x, steps, self.device)
             for i, leaf in enumerate(leaves(x)):
-                leaf.__dict__["_place"] = (self, i, steps)  # later pieces reach it too, and find it among their sources
+                # The windows of later pieces reach this input too, and find it among their sources.
+                leaf.__dict__["_place"] = (self, i, steps)
             call = Call(self.call.layer, x, self.call.masks[steps], steps.stop - steps.start)
 
             def advance(call: Call = call) -> Nest:
@@ -64,6 +68,7 @@ class _Replay:
             del result, graph, watch
 
     def place(self, source: Tensor) -> tuple[int, slice] | None:
+        """If `source` is a piece of the input: the index of its tensor in the input, and its steps."""
         owner, *place = source.__dict__.get("_place", (None,))
         return (place[0], place[1]) if owner is self else None
 

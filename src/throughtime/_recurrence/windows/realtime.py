@@ -1,4 +1,4 @@
-"""The window with no far end."""
+"""`RealTime`, the window that reaches back to the start of the sequence."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -22,27 +22,31 @@ from .attached import behind, own_steps
 from .window import WHOLE, Call, Carry, Window, tied
 
 _OVERFLOW = (
-    "The derivative that RealTime carries has overflowed in a row whose state is finite, so that row's gradients now "
-    "go back only as far as this call's end. The layers' gradient explodes: tt.gradient_flow shows how fast."
+    "The derivative that RealTime carries has overflowed in a row of the batch whose state is still finite. Later "
+    "gradients of that row go back only to the end of this call. The cause is an exploding gradient: tt.gradient_flow "
+    "shows how fast it grows."
 )
 
 
 @dataclass(frozen=True)
 class RealTime(Window):
-    """Each output's gradient goes back to the start of its sequence, at a cost that does not grow with the stream.
+    """A window in which each output's gradient goes all the way back to the start of its sequence.
 
-    This is real-time recurrent learning (Williams and Zipser, 1989). Each row carries the derivative of its state with
-    respect to the weights. While the weights are unchanged, the gradient is that of full BPTT; after an update, earlier
-    steps keep the derivatives that they had.
-
-    The derivative is ``batch × state × weights`` floats, so it suits small layers. A compiled layer whose units feed
-    only themselves, such as a minGRU or an LRU, needs only ``batch × weights``. A derivative that does not fit in
-    `memory`, or in 1 GiB where there is no bound, is refused. Cells that lack ``compile=True`` are much slower.
+    Use it for a small model that must learn long dependencies from a stream. Its time and memory for each step do not
+    grow with the length of the stream.
 
     Example:
         >>> rnn = tt.Stateful(nn.LSTM(1, 8), window=tt.RealTime())
         >>> for x_t in torch.randn(30, 4, 1):
         ...     rnn.step(x_t).square().mean().backward()
+
+    This is real-time recurrent learning (Williams and Zipser, 1989). Each row of the batch carries the derivative of
+    its state with respect to the weights. While the weights are unchanged, the gradient equals that of full BPTT. After
+    an update, earlier steps keep the derivatives that they had with the old weights.
+
+    The derivative takes ``batch × state × weights`` floats. A compiled layer in which each unit feeds only itself, such
+    as a minGRU or an LRU, needs only ``batch × weights``. If the derivative does not fit in ``memory=``, or in 1 GiB
+    when you give no limit, the call raises an error. Cells without ``compile=True`` are much slower.
     """
 
     @property
@@ -68,7 +72,7 @@ class RealTime(Window):
             state = tied(core, state) if history is None else behind(core, history, state)
 
         def advance(steps: slice, x: Nest, state: States) -> tuple[Nest, States]:
-            """A backward pass under a bound runs pieces again, which must not enter the derivative twice."""
+            """Run a piece. Under ``memory=`` the backward pass runs it again, which must not update the derivative."""
             nonlocal history, done
             new, masks = steps.start == done, call.masks[steps]
             y, after, trace = core.record(x, state, masks, history, 0, False)
@@ -89,7 +93,7 @@ class RealTime(Window):
         return y, Carry(state + rest, after, carry.age + call.steps)
 
     def _plan(self, call: Call, core: RealTimeLayer, carry: Carry) -> Plan | None:
-        """The pieces that fit in the budget beside the derivative. None if the whole call does."""
+        """How to split the call so that it fits in the memory limit beside the derivative. None if it fits whole."""
         if call.budget is None:
             return None
         state, x = carry.state[: len(core.modules)], copied(moved(take(call.x, slice(0, 1)), core.device))
@@ -110,7 +114,7 @@ class RealTime(Window):
 
 
 def _warn_of_overflow(history: Carried, state: States) -> None:
-    """Where the state is not finite, the outputs already show that something is wrong."""
+    """Warn only for rows whose state is finite. In the others, the outputs already show that something is wrong."""
     if history.restarted is not None:
         rows = history.form.packed([leaves(own) for own in state], torch.empty(0, dtype=torch.float64, device="cpu"))
         if (history.restarted.cpu() & rows.isfinite().all(1)).any():

@@ -1,4 +1,4 @@
-"""The window that gives every output the same number of steps."""
+"""`Sliding`, the window that gives every output's gradient the same number of steps."""
 
 from dataclasses import dataclass
 
@@ -18,16 +18,23 @@ from .window import WHOLE, Call, Carry, Window
 
 @dataclass(frozen=True)
 class Sliding(Window):
-    """Each output's gradient goes back through exactly `steps` steps, its own included, however the stream is cut.
+    """A window in which each output's gradient goes back through exactly `steps` steps.
 
-    This is BPTT(1, k). Use it for an update at every step, or when every output should see the same context. Fed one
-    step a call, each step is evaluated once; otherwise at most twice. The backward pass costs `steps` times that of
-    ``window=None``, done as `steps` large products rather than many small ones.
+    The gradient does not depend on how you split the series into calls. Use it to update at every step, or when every
+    output should learn from the same amount of the past.
 
     Example:
         >>> rnn = tt.Stateful(nn.LSTM(1, 8), window=tt.Sliding(10))
         >>> for x_t in torch.randn(30, 4, 1):
         ...     rnn.step(x_t).square().mean().backward()
+
+    Args:
+        steps: How many steps a gradient goes through, the output's own step included.
+
+    This is BPTT(1, k). If you pass one step in each call, each step runs forward once; otherwise it runs at most twice.
+    The backward pass does `steps` times the arithmetic of ``window=None``, but as a few large matrix products instead
+    of many small ones. Steps from before an update use their stored activations and the present weights. Second
+    derivatives raise an error.
     """
 
     steps: int
@@ -75,25 +82,28 @@ class Sliding(Window):
         )
 
     def _in_reach(self, carry: Carry, x: list[Tensor], steps: int) -> tuple[tuple[list[Tensor], int], ...]:
-        """The inputs that the next call's windows can reach."""
+        """The segment's inputs that need a gradient, and that an output of the next call can still reach."""
         age = carry.age + steps
         inputs = (*carry.inputs, (x, age))
         return tuple((given, end) for given, end in inputs if age - end < self.reach and needs_gradient(given))
 
     def _length(self, call: Call, core: Layer, carry: Carry) -> int:
-        """The most steps that fit in the budget at once."""
+        """The most steps that fit in the memory limit at once."""
         assert call.budget is not None
         recorded = cost_of(core, call.x, carry.state[: len(core.modules)], call.masks, call.budget, lasting=True)[0]
         whole = recorded if core is call.layer else cost_of(call.layer, call.x, carry.state, call.masks, call.budget)[0]
-        # The history is held as it was before the call, as it is after it, and twice for the piece in hand. Every step
-        # has cotangents in flight and their sums, beside what it keeps.
+        # There are four histories: from before the call, from after it, and two for the current piece. Besides its
+        # activations, every step needs room for the cotangents that pass through it, and for their sums.
         cost = Cost(recorded.of(4 * self.reach + 1) + whole.fixed, recorded.step + whole.step, whole.bookkeeping)
-        require(call.budget.memory, cost.of(1), f"one step beside the history of {self}")
+        require(call.budget.memory, cost.of(1), f"one step and the activations that {self} stores")
         return cost.most_steps(call.budget.memory)
 
 
 def _part(dx: Tensor | None, x: Tensor, later: int) -> Tensor | None:
-    """The gradient of an input that `later` steps follow. Its oldest may be out of reach."""
+    """The part of `dx` that belongs to the input `x`, after which `later` more steps have run.
+
+    Steps of `x` that lie before the window get zeros.
+    """
     if dx is None:
         return None
     steps = len(x)

@@ -1,4 +1,4 @@
-"""What a window is: a small immutable value that says how a call's steps join the graph."""
+"""The base class of the windows, and the values that a window takes and returns."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -14,28 +14,32 @@ from ..._nest import Nest, needs_gradient, tree_map
 
 
 class Call(NamedTuple):
-    """Checked arguments, time first."""
+    """The checked arguments of one call, with time on the first axis."""
 
     layer: Layer
     x: Nest
     masks: Masks
     steps: int
     budget: Budget | None = None
-    final: bool = False  # no call follows, so no history is needed
+    final: bool = False  # whether no other call follows, as in `unroll`, so that no history is needed
 
 
 class Carry(NamedTuple):
-    """What goes from one call to the next. A cut keeps the first two fields."""
+    """What a window passes from one call to the next. Ending a segment keeps only `state` and `history`."""
 
     state: States
     history: Trace | None = None  # the last `Window.reach` steps
-    age: int = 0  # the steps of the segment so far
-    origin: States | None = None  # the state that opened the segment, if it has a graph and is still in reach
-    inputs: tuple[tuple[list[Tensor], int], ...] = ()  # the segment's inputs in reach, each with the age at its end
+    age: int = 0  # how many steps the segment has so far
+    # For `Sliding`: what a later output's gradient can still reach in the caller's graph.
+    origin: States | None = None  # the state before the segment's first step, if it has a graph
+    inputs: tuple[tuple[list[Tensor], int], ...] = ()  # the inputs of earlier calls, each with `age` after its call
 
 
 class Window(ABC):
-    """A rule for how far back a gradient goes: the base class of the windows, for annotations and ``isinstance``.
+    """The base class of `Overlap`, `Sliding` and `RealTime`, for type annotations and ``isinstance``.
+
+    A window is a rule for how far back each output's gradient goes. It is an immutable value, so several models can
+    share one.
 
     Example:
         >>> windows: list[tt.Window] = [tt.Overlap(20), tt.Sliding(5)]
@@ -46,20 +50,20 @@ class Window(ABC):
     @property
     @abstractmethod
     def reach(self) -> int:
-        """How many steps before a segment a gradient can go through."""
+        """How many steps from before the last backward pass a gradient can go through."""
 
     def split(self, layer: Layer) -> tuple[Layer | None, Layer | None]:
-        """The part of `layer` that records and adopts this window's history, and the layers on top of that."""
+        """For internal use: the layers whose steps this window stores, and the stateless layers after them."""
         return layer.split(sliding=False)
 
     @abstractmethod
     def run(self, call: Call, carry: Carry) -> tuple[Nest, Carry]:
-        """Run the call with gradients enabled."""
+        """For internal use: runs one call with gradients enabled, and returns its output and what to carry on."""
 
 
 @dataclass(frozen=True)
 class Whole(Window):
-    """``window=None``: the segment, and no more."""
+    """What ``window=None`` means: plain autograd, through the segment and no further."""
 
     @property
     def reach(self) -> int:
@@ -75,7 +79,10 @@ WHOLE = Whole()
 
 
 def tied(layer: Layer, state: States) -> States:
-    """The same values, through which a learned start state gets a gradient of zero: DDP waits for one."""
+    """The same state, connected to a learned initial state with a gradient of zero.
+
+    DDP waits for a gradient for every parameter, even in an update in which no sequence starts.
+    """
     if not needs_gradient(layer.initial):
         return state
 
