@@ -12,8 +12,8 @@ from torch import nn
 
 import throughtime as tt
 from throughtime._diagnostics.experiments.replay import Replay
-from throughtime._diagnostics.findings import invariants
-from throughtime._diagnostics.trace.axes import trail
+from throughtime._diagnostics.findings import run_experiments
+from throughtime._diagnostics.trace.axes import axis_history
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def replays(monkeypatch):
         made.append(Replay(*arguments))
         return made[-1]
 
-    monkeypatch.setattr(invariants, "Replay", keeping)
+    monkeypatch.setattr(run_experiments, "Replay", keeping)
     return made
 
 
@@ -58,7 +58,7 @@ def test_experiments_stop_when_their_time_is_up(monkeypatch):
     with tt.doctor(quiet=True) as report:
         leak(20)
     assert (report.findings, report.faults) == ([], [])
-    assert next(clock) <= invariants.SECONDS + 4
+    assert next(clock) <= run_experiments.SECONDS + 4
 
 
 def test_a_replay_repeats_no_warning():
@@ -91,7 +91,7 @@ def test_a_replay_gives_the_real_values_and_an_axis_is_traced_to_the_one_that_mo
         (end,), start = replay.roots, next(value for value in replay.base if value.shape == shape and not value.learned)
         assert torch.equal(replay.base[end], y.detach())
         for dim in range(len(end.shape)):
-            origin = dict(trail(end, dim)).get(start)
+            origin = dict(axis_history(end, dim)).get(start)
             if origin is not None:
                 mask = torch.zeros(shape, dtype=torch.bool).index_fill(origin, torch.tensor(0), True)
                 changed = replay.trial({start: mask})[end]
@@ -99,7 +99,7 @@ def test_a_replay_gives_the_real_values_and_an_axis_is_traced_to_the_one_that_mo
         seen.append(loop)
 
     with pytest.MonkeyPatch.context() as patch, tt.doctor(quiet=True) as report:
-        patch.setattr(invariants.Invariants, "_examine", examine)
+        patch.setattr(run_experiments.RunExperiments, "_examine", examine)
         y = torch.linspace(-0.1, 0.1, shape[0] * shape[1] * shape[2]).view(shape) * nn.Parameter(torch.ones(()))
         for move in moves:
             y = move(y)

@@ -1,5 +1,6 @@
 """`tt.doctor` as a block: it keeps nothing alive, changes nothing, and leaves nothing behind."""
 
+import copy
 import gc
 import runpy
 import warnings
@@ -119,6 +120,22 @@ def test_the_report_does_not_keep_the_model():
     weight = weakref.ref(net.weight)
     del net
     assert weight() is None and report.ok
+
+
+def test_weights_and_buffers_can_be_swapped_in_and_after_the_block(request):
+    """`swap_tensors` raises an error for a tensor with a weak reference, whichever check holds it."""
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    saved = copy.deepcopy(net.state_dict())
+    with tt.doctor(quiet=True) as outer, tt.doctor(quiet=True) as inner:
+        net(torch.randn(4, 2)).sum().backward()
+        net.load_state_dict(saved)
+        net(torch.randn(4, 2)).sum().backward()
+    net.load_state_dict(saved)
+    assert outer.faults == inner.faults == [] and not net[1].running_mean.any()
 
 
 def test_a_failing_check_does_not_reach_the_script(monkeypatch):

@@ -27,7 +27,7 @@ def test_saturated_units_whose_gradient_grows_are_not_said_to_fade():
     scales = iter(torch.logspace(0, 2, 12))
     batches = 100 * torch.randn(12, 3, 64, 4)
     (finding, *_) = train(nn.RNN(4, 8), batches, lambda y, x: (next(scales) * y.square().mean()).backward(), 1e-5)
-    start, end = map(float, re.search(r"gradient went from (\S+) to (\S+),", finding.message).groups())
+    start, end = map(float, re.search(r"gradient went from (\S+) to (\S+)\. ", finding.message).groups())
     assert end > start and finding.code == "units-saturated" and "fade" not in str(finding)
 
 

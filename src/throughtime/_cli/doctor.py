@@ -14,14 +14,27 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "doctor",
         help="find the line that breaks a training loop",
-        description="Run a PyTorch script as python would, and report where its training loop needs mending.",
-        epilog="Exit status: 0 if the script succeeded with no error or warning, 1 otherwise, 2 for a wrong call.",
+        description="Run a PyTorch script, unchanged, and report the lines that break its training loop and how to fix "
+        "them. Use it when backward() fails, memory grows, or a model does not learn. The options go before SCRIPT.",
+        epilog="The exit status is 0 if the script succeeded and the doctor found no error or warning, 1 otherwise, "
+        "and 2 if the command line is wrong. Example: throughtime doctor --steps 50 train.py --epochs 1",
         usage="%(prog)s [-h] [--json FILE] [--steps N] SCRIPT [ARGS ...]",
     )
-    parser.add_argument("--json", type=_writable, metavar="FILE", help="also write the findings to FILE")
-    parser.add_argument("--steps", type=_positive, metavar="N", help="stop the script after N updates")
+    parser.add_argument("--json", type=_writable, metavar="FILE", help="also write the findings to FILE, as JSON")
+    parser.add_argument(
+        "--steps",
+        type=_positive,
+        metavar="N",
+        help="stop the script after N updates of the weights (most faults show within 3; vanishing and exploding "
+        "gradients need 20 to 50); by default it runs to its end",
+    )
     # One argument, because argparse would drop a "--" that follows a separate SCRIPT.
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="as given to python")
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS ...]",
+        help="the script and its own arguments, as you would give them to python",
+    )
     parser.set_defaults(run=run)
 
 
@@ -36,7 +49,10 @@ def _writable(text: str) -> Path:
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write {text!r}: name a file in a folder that exists")
     if path.suffix == ".py":
-        raise argparse.ArgumentTypeError(f"{text!r} would be overwritten: name the JSON file first, then the script")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} looks like a script, and would be overwritten. Give the name of the JSON file first, as in "
+            f"--json report.json {text}"
+        )
     return path
 
 

@@ -1,4 +1,4 @@
-"""Runs a script under the doctor, in the surroundings that `python SCRIPT` would give it."""
+"""Runs a script under the doctor, with the `__main__`, arguments and import path that `python SCRIPT` would give it."""
 
 from __future__ import annotations
 

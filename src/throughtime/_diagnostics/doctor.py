@@ -1,4 +1,4 @@
-"""Watches a block of training code with every check."""
+"""`tt.doctor`: starts the watcher and every check, and collects their findings in a report."""
 
 from __future__ import annotations
 
@@ -10,34 +10,37 @@ from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 
 from . import findings, notebook
+from .observe.check import Check
 from .observe.patches import Patches
-from .observe.run import Check, Crash, Run
+from .observe.run import Crash, Run
 from .observe.sites import Sites
-from .observe.updates import Stop, Updates
+from .observe.updates import StepLimitReached, Updates
 from .observe.watcher import Watcher
 from .report import Report, rank
 
 
 def doctor(*, steps: int | None = None, quiet: bool = False) -> AbstractContextManager[Report]:
-    """Watch a training loop, and name the lines that break it.
+    """Watch the training code in a `with` block, and report the lines that break it.
 
-    Use it when `backward()` fails, memory grows, or a model does not learn. The code inside runs as it would
-    without, and need not use this library. An exception passes through, and the report is still completed.
-    Build the model inside the block if you can: some findings point at the line that made a layer.
+    Use it when `backward()` fails, memory grows, or a model does not learn. The code in the block gives the same
+    results as it does unwatched, and does not have to use this library. If it raises an exception, the report is
+    completed and the exception is passed on. Build the model inside the block if you can, because some findings point
+    at the line that created a layer.
 
-    Each torch call costs some tens of microseconds more, and each result is read once to look for NaN, which makes
-    an accelerator wait. The first forward passes are also replayed on copies, for ten seconds at most, to test
-    what every sequence model should satisfy. Only the calling thread is watched,
-    and compiled or scripted code only from outside.
+    The doctor adds a fixed cost to each torch call. It also reads each result to look for NaN, which makes the CPU
+    wait for a GPU. It replays the first forward passes on copies of the weights and the data, for at most ten seconds
+    in total, to test rules such as "padding does not affect the loss". It watches only the calling thread, and cannot
+    see inside compiled or scripted code.
 
     Args:
-        steps: Leave the block after this many updates of the weights.
-        quiet: Do not show the findings when the block ends: on standard error, or in a notebook below the cell.
+        steps: Leave the block after this many updates of the weights. By default the block runs to its end.
+        quiet: Do not show the findings when the block ends. By default they are printed to standard error or, in a
+            notebook, shown below the cell.
 
     Returns:
-        A context manager that gives a report. Once the block has ended, its `findings` (each with `code`,
-        `severity`, `file`, `line`, `message` and `fix`) are in order of importance, and `ok` says that there is no
-        error or warning among them.
+        A context manager that gives a `Report`, which is filled in when the block ends. Its `findings` are in order of
+        importance, and each has a `code`, `severity`, `file`, `line`, `message` and `fix`. Its `ok` is true if there is
+        no error and no warning among them.
 
     Raises:
         ValueError: If `steps` is not a positive integer.
@@ -57,14 +60,14 @@ def doctor(*, steps: int | None = None, quiet: bool = False) -> AbstractContextM
 
 
 def checks() -> list[type[Check]]:
-    """Every check in the folder of findings."""
+    """Every subclass of `Check` that is defined in `findings/`."""
     files = pkgutil.iter_modules(findings.__path__, f"{findings.__name__}.")
     modules = [importlib.import_module(file.name) for file in files]
     return [kind for module in modules for kind in Check.__subclasses__() if kind.__module__ == module.__name__]
 
 
 class Examination(AbstractContextManager[Report]):
-    """One watched run. Given a `script`, the frame that enters is a launcher and not part of it."""
+    """One watched run. If `script` is given, the code that enters the block only launches it, and is not the user's."""
 
     def __init__(self, steps: int | None, *, quiet: bool, script: str | None = None) -> None:
         if steps is not None and (isinstance(steps, bool) or not isinstance(steps, int) or steps < 1):
@@ -79,7 +82,7 @@ class Examination(AbstractContextManager[Report]):
         self._report, self._watcher = Report(), Watcher(run, Updates(run, self._steps))
         self._checks = [kind(run) for kind in checks()]
         for check in self._checks:
-            run.listen(check)
+            check.subscribe()
         with ExitStack() as stack:
             Patches(self._watcher, stack).install()
             self._stack = stack.pop_all()
@@ -91,8 +94,8 @@ class Examination(AbstractContextManager[Report]):
         report.ending = run.ending = _ending(error)
         if error is not None and report.ending == "crashed":
             frames = list(traceback.walk_tb(trace))[1 if self._script else 0 :]
-            guarded(run.tell, "on_crash", Crash(error, run.sites.build(frames), frames))
-        guarded(run.tell, "on_end")
+            guarded(run.notify, "on_crash", Crash(error, run.sites.build(frames), frames))
+        guarded(run.notify, "on_end")
         report.findings = rank(finding for check in self._checks for finding in check.findings.values())
         report.updates, report.backward_passes, report.faults = run.updates, run.iteration - 1, run.faults
         run.close()
@@ -102,7 +105,7 @@ class Examination(AbstractContextManager[Report]):
                 sys.modules["IPython"].display.display(report)
             else:
                 print(report, file=sys.stderr)
-        return isinstance(error, Stop) and self._steps is not None and run.updates >= self._steps
+        return isinstance(error, StepLimitReached) and self._steps is not None and run.updates >= self._steps
 
 
 def _ending(error: BaseException | None) -> str:
@@ -110,4 +113,6 @@ def _ending(error: BaseException | None) -> str:
         return "finished"
     if isinstance(error, KeyboardInterrupt) or isinstance(error.__context__, KeyboardInterrupt):
         return "interrupted"
-    return "stopped" if isinstance(error, Stop) else "exited" if isinstance(error, SystemExit) else "crashed"
+    return (
+        "stopped" if isinstance(error, StepLimitReached) else "exited" if isinstance(error, SystemExit) else "crashed"
+    )

@@ -32,18 +32,25 @@ def gradient_flow(
     state: Nest = None,
     batch_first: bool | None = None,
 ) -> GradientFlow:
-    """Measures how far back the last step's gradient reaches, to tell how long a window must be.
+    """Measures how far back in time the gradient of the last step reaches. Use it to choose the length of a window.
 
-    It changes no weight, ``.grad``, buffer, state or random generator. It keeps the activations of `lags` steps.
+    It runs `layers` over `x`, backpropagates from the last step through `lags` steps, and records the norm of the
+    state's gradient at each of them. It changes no weight, ``.grad``, buffer, state or random generator. It needs
+    memory for the activations of `lags` steps.
 
     Args:
-        layers: As for `unroll`, or a `Stateful`, whose layers and start state are used.
-        x: ``[time, batch, ...]``. Steps before the last `lags` only set the state.
-        loss: From the last step's output ``[batch, ...]`` to a scalar.
-        gradient: The gradient of the last step's output, in place of `loss`. With neither, the outputs are summed.
-        lags: How many steps to go back; all by default.
+        layers: A layer or a list of layers, as for `unroll`. For a `Stateful`, its layers and its initial state are
+            used.
+        x: The input, ``[time, batch, ...]``. The steps before the last `lags` only serve to compute the state.
+        loss: A function that takes the output of the last step, ``[batch, ...]``, and returns a scalar.
+        gradient: The gradient of the last step's output, as an alternative to `loss`. If you give neither, the loss is
+            the sum of that output.
+        lags: How many steps to go back. The default is all the steps of `x`.
         state: The state before the first step.
-        batch_first: As for `unroll`.
+        batch_first: Whether `x` is ``[batch, time, ...]``, as for `unroll`.
+
+    Returns:
+        A `GradientFlow`, which prints as a table and can suggest a window.
 
     Example:
         >>> halving = tt.Cell(lambda x_t, h: 0.5 * h + x_t, output=lambda h: h, init=torch.zeros_like)
@@ -58,15 +65,16 @@ def gradient_flow(
         layers, initial = layers.layers, layers.initial_state
     modules, many = listed(layers)
     if loss is not None and gradient is not None:
-        raise ValueError("Give either loss or gradient, not both.")
+        raise ValueError("gradient_flow got both loss and gradient. Give only one of them.")
     x, steps, batch = time_first(x, layout_of(modules, batch_first))
     lags = steps if lags is None else parse_count("lags", lags)
     if lags > steps:
-        raise ValueError(f"Cannot go back {lags} lags in an input of {steps} steps.")
+        raise ValueError(f"lags is {lags}, but the input has only {steps} steps. Give a longer input, or fewer lags.")
     layer = build(modules, states_of(initial, modules, many, "initial_state"), "torch", 1)
     if layer.bidirectional:
         raise ValueError(
-            "A bidirectional layer has no state that enters a step from the past alone, so it has no lags."
+            "gradient_flow cannot measure a bidirectional layer, because its gradient flows both ways in time. "
+            "Measure a layer with bidirectional=False."
         )
     if not layer.stateful:
         raise ValueError("None of the layers has a state, so no gradient flows through time.")
@@ -81,13 +89,13 @@ def gradient_flow(
 
 
 def _squared_norms(layer: Layer, x: Nest, state: States, lags: int, loss: Any, gradient: Nest) -> Tensor:
-    """``[lags, layers]``."""
+    """The squared norm of the gradient of each layer's state at each lag, as ``[lags, layers]``."""
     steps, graphs, sizes = len(leaves(x)[0]), [], []
     with torch.no_grad():
         if steps > lags:
             state = layer.run(take(x, slice(0, steps - lags)), state, Masks())[1]
         else:
-            state = _explicit(layer, take(x, slice(0, 1)), state)
+            state = _with_initial_states(layer, take(x, slice(0, 1)), state)
     with torch.enable_grad():
         for t in range(steps - lags, steps):
             state = tree_map(lambda leaf: as_leaf(leaf, True), state)
@@ -110,8 +118,8 @@ def _squared_norms(layer: Layer, x: Nest, state: States, lags: int, loss: Any, g
     return squares
 
 
-def _explicit(layer: Layer, x_0: Nest, state: States) -> States:
-    """The state that None stands for, where a layer tells: the first step's gradient needs tensors to arrive at."""
+def _with_initial_states(layer: Layer, x_0: Nest, state: States) -> States:
+    """Replace each None in `state` by the layer's initial state, if known, so that its gradient can be measured."""
     state, like = list(state), leaves(x_0)[0]
     for i, (module, first, dim) in enumerate(zip(layer.modules, layer.initial, layer.batch_dims, strict=True)):
         if state[i] is not None:
@@ -138,7 +146,7 @@ def _output_gradient(y: Nest, loss: Any, gradient: Nest) -> Sequence[Tensor | No
         given = leaves(as_tensors(gradient))
         if [leaf.shape for leaf in given] != [leaf.shape for leaf in outputs]:
             raise ValueError(
-                f"gradient must be shaped as the last step's output, {describe(y)}, but got {describe(given)}."
+                f"gradient must have the shape of the last step's output, {describe(y)}, but got {describe(given)}."
             )
         return [leaf.detach().to(output.device) for leaf, output in zip(given, outputs, strict=True)]
     if loss is None:
@@ -148,7 +156,10 @@ def _output_gradient(y: Nest, loss: Any, gradient: Nest) -> Sequence[Tensor | No
         raise ValueError(f"loss must return a scalar, but returned {describe(value)}.")
     found = graph.pull([torch.ones_like(value)], None, retain=False)
     if all(each is None for each in found):
-        raise ValueError("loss does not depend differentiably on the output that it is given.")
+        raise ValueError(
+            "The result of loss has no gradient with respect to the output that loss is given. Check that the "
+            "function uses its argument, and does not detach it."
+        )
     return found
 
 

@@ -13,12 +13,13 @@ from . import notebook
 
 @dataclass(frozen=True, repr=False, eq=False)
 class GradientFlow:
-    """Gradient norms against lag. Printing it gives a table.
+    """The result of `gradient_flow`: the norm of the gradient at each lag. Print it to get a table.
 
     Attributes:
-        norms: ``norms[d]`` is the norm of the gradient of the state that enters the step ``d`` before the last, over
-            all layers and rows. It is zero at the first step for a layer that is given None there.
-        layers: The same for each layer that has a state, by its position and name.
+        norms: ``norms[d]`` is the norm of the gradient with respect to the state that goes into the step ``d`` before
+            the last one, over all layers and the whole batch. If a layer is called with None as its state at the first
+            step, it contributes zero there.
+        layers: The same norms for each layer that has a state, under keys such as ``"0: GRU"``.
 
     Example:
         >>> flow = tt.gradient_flow([nn.GRU(1, 8), nn.LSTM(8, 4)], torch.randn(50, 2, 1), lags=20)
@@ -30,30 +31,31 @@ class GradientFlow:
     layers: dict[str, Tensor]
 
     def suggest_window(self, bias: float = 0.1) -> int:
-        """The shortest window that leaves out at most the share `bias` of the summed norms.
+        """The length of the shortest window that loses at most the fraction `bias` of the gradient.
 
-        If the gradient has not faded within the lags measured, this warns and returns their number.
+        The fraction is measured on the sum of the norms over all lags. If the gradient has not faded within the lags
+        that were measured, this warns and returns the number of those lags.
         """
         if not 0 < bias < 1:
             raise ValueError(f"bias must lie between 0 and 1, but got {bias}.")
         window, trusted = self._window(bias)
         if not trusted:
             warnings.warn(
-                f"The gradient has not faded within the {len(self.norms)} lags measured, so a window may need to be "
-                "longer. Measure more lags; if the norms grow, clip the gradient. For small layers, "
-                "window=tt.RealTime() gives the gradient of the whole history.",
+                f"The gradient has not faded within the {len(self.norms)} lags that were measured, so the window may "
+                "need to be longer than that. Measure more lags. If the norms grow with the lag, clip the gradient. "
+                "For small layers, window=tt.RealTime() gives the gradient with no truncation.",
                 stacklevel=2,
             )
         return window
 
     def _window(self, bias: float) -> tuple[int, bool]:
-        """And whether the lags that were not measured can be trusted to leave it standing."""
+        """The suggested window, and whether it is unlikely to change if more lags are measured."""
         norms, lags = self.norms, len(self.norms)
         if not norms.isfinite().all():
             return lags, False
-        left_out = norms.flip(0).cumsum(0).flip(0)  # by a window of each length, from 0
+        left_out = norms.flip(0).cumsum(0).flip(0)  # left_out[k] is what a window of k steps loses
         window = max(1, int((left_out > bias * left_out[0]).sum()))
-        # The decay from the third quarter to the fourth, carried on, estimates what lies past the last lag.
+        # Estimate what lies past the last lag, by extrapolating the decay from the third quarter to the fourth.
         span = max(1, lags // 4)
         late, early = float(norms[-span:].sum()), float(norms[-2 * span : -span].sum())
         beyond = 0.0 if late == 0 else late * late / (early - late) if early > late else math.inf
@@ -62,7 +64,12 @@ class GradientFlow:
         return lags, False
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
-        """Draws norm against lag for each layer, on `ax` or a new figure, which it returns and saves to `path`."""
+        """Plots each layer's norm against the lag, and returns the Matplotlib figure.
+
+        Args:
+            path: A file to save the figure to.
+            ax: The axes to draw on. By default a new figure is made.
+        """
         if ax is None:
             import matplotlib.pyplot as plt
 
@@ -81,14 +88,14 @@ class GradientFlow:
         return notebook.drawn_once(ax.figure)
 
     def _table(self) -> tuple[list[list[str]], str]:
-        """The norms at round lags, and what they mean for a window."""
+        """The table of norms at lags 0, 1, 2, 5, 10 and so on, and a sentence on the window that they suggest."""
         last = len(self.norms) - 1
         lags = sorted({0, last} | {n * 10**p for p in range(9) for n in (1, 2, 5) if n * 10**p < last})
         columns = {"norm": self.norms} | (self.layers if len(self.layers) > 1 else {})
         rows = [["lag", *columns]] + [[str(d), *(f"{norms[d]:.2e}" for norms in columns.values())] for d in lags]
         window, trusted = self._window(0.1)
         verdict = f"A window of {window} steps keeps 90% of the gradient."
-        unfaded = f"The gradient has not faded within {last + 1} lags. Measure more, or use window=tt.RealTime()."
+        unfaded = f"The gradient has not faded within {last + 1} lags. Measure more lags, or use window=tt.RealTime()."
         return rows, verdict if trusted else unfaded
 
     def __repr__(self) -> str:

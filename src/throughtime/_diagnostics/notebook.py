@@ -1,4 +1,4 @@
-"""What differs in a notebook: code lies in cells, and results are shown as HTML."""
+"""Notebook support: cites lines by their cell, and shows results as HTML."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ def shows_html() -> bool:
 
 
 def place(file: str, number: int, shown: str) -> str:
-    """``Cell In[3], line 5`` for code in a notebook, as its tracebacks have it, and otherwise ``shown:5``."""
+    """A line as a traceback cites it: ``Cell In[3], line 5`` in a notebook, and otherwise ``shown:5``."""
     name = getattr(getattr(shell(), "compile", None), "format_code_name", lambda file: None)(file)
     return f"{' '.join(name)}, line {number}" if name else f"{shown}:{number}"
 
 
 def prose(text: str) -> str:
-    """A message as HTML, with what stands in backticks as code."""
+    """A message as HTML. Text in backticks becomes code."""
     parts = html.escape(text, quote=False).split("`")
     return "".join(f"<code>{part}</code>" if index % 2 else part for index, part in enumerate(parts))
 
@@ -39,7 +39,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def drawn_once(figure: Any) -> Any:
-    """A notebook draws a cell's result, and then every open figure. So close this one if it is drawn as a result."""
+    """Make a figure close when it is shown as a cell's result. A notebook would otherwise draw it a second time."""
     if "inline" in sys.modules["matplotlib"].get_backend() and "matplotlib.pyplot" in sys.modules:
         vars(figure)["_repr_mimebundle_"] = functools.partial(_close, figure)  # IPython asks for it before it draws
     return figure

@@ -1,4 +1,4 @@
-"""What the doctor found."""
+"""The doctor's `Report` and its `Finding`s, and how they are ordered and shown."""
 
 from __future__ import annotations
 
@@ -19,17 +19,20 @@ _COLOURS = {"error": "#d33", "warning": "#e90", "note": "#29c"}
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault.
+    """One fault that the doctor found.
 
     Attributes:
-        code: Its kind, as listed in the manual.
-        severity: ``"error"`` stopped the run, ``"warning"`` harms it silently, ``"note"`` may be intended.
+        code: The kind of fault, such as ``"never-zeroed"``. The doctor's page in the manual has an entry for each.
+        severity: ``"error"`` if the fault stopped the run, ``"warning"`` if the run goes on but the training is harmed,
+            and ``"note"`` if it may be intended.
         file: The file where the fix belongs.
-        line: The line where the fix belongs; `source` is its text.
-        message: What happened, with names and figures.
+        line: The number of the line where the fix belongs.
+        message: What happened, with the names and numbers from your script.
         fix: What to change.
-        explains: The codes of findings that would be mere consequences of this one.
-        beside: If the fault lies between two lines, the note at the other one. It is in the report's list too.
+        source: The text of that line.
+        explains: The codes of findings that this fault causes as a side effect. The report leaves those out.
+        beside: If the fault is a mismatch between two lines, the note at the other line. That note is also in
+            `Report.findings`.
 
     Example:
         >>> with tt.doctor(quiet=True) as report:
@@ -37,7 +40,7 @@ class Finding:
         ...     nn.functional.cross_entropy(scores, torch.tensor([0, 1, 2, 0])).backward()
         >>> finding = report.findings[0]
         >>> finding.code, finding.severity, finding.fix
-        ('loss-input', 'warning', 'Give it the scores from before `softmax`.')
+        ('loss-input', 'warning', 'Pass the scores from before `softmax`.')
     """
 
     code: str
@@ -52,7 +55,7 @@ class Finding:
 
     @property
     def location(self) -> str:
-        """``file:line``, relative to the working directory if it lies inside. In a notebook, the cell and line."""
+        """``file:line``, with a relative path for a file under the working directory. In a notebook, cell and line."""
         return notebook.place(self.file, self.line, self.file.removeprefix(os.getcwd() + os.sep))
 
     def __str__(self) -> str:
@@ -73,14 +76,16 @@ class Finding:
 
 @dataclass
 class Report:
-    """The result of `doctor`, complete once its block has ended.
+    """The result of `doctor`. It is filled in when the `with` block ends.
 
     Attributes:
-        findings: Most important first.
+        findings: The faults that were found, most important first.
         updates: How many updates of the weights were seen.
         backward_passes: How many backward passes were seen.
-        ending: ``"finished"``, ``"stopped"`` (by `steps`), ``"exited"``, ``"interrupted"`` or ``"crashed"``.
-        faults: Tracebacks of the doctor's own failures. They never reach the script, but may hide a finding.
+        ending: How the run ended: ``"finished"``, ``"stopped"`` (by `steps`), ``"exited"`` (by `sys.exit`),
+            ``"interrupted"`` (by Ctrl-C) or ``"crashed"``.
+        faults: The tracebacks of any exceptions in the doctor's own code. These do not affect your script, but a
+            finding may be missing because of them.
 
     Example:
         >>> with tt.doctor() as report:
@@ -108,12 +113,12 @@ class Report:
         return {"findings": [{key: getattr(finding, key) for key in keys} for finding in self.findings]}
 
     def summary(self) -> str:
-        """One line that counts the findings and says what was seen."""
+        """One line with the number of findings, how the run ended, and the number of backward passes and updates."""
         counts = Counter(finding.severity for finding in self.findings)
         found = ", ".join(_count(counts[kind], kind) for kind in SEVERITIES if counts[kind]) or "no findings"
         seen = f"{_count(self.backward_passes, 'backward pass', 'es')} and {_count(self.updates, 'update')}"
         ending = {"interrupted": "was interrupted", "stopped": "was stopped"}.get(self.ending, self.ending)
-        partial = " Some checks failed on this run, so findings may be missing." if self.faults else ""
+        partial = " Some of the doctor's own checks failed, so findings may be missing." if self.faults else ""
         return f"throughtime doctor: {found}. The run {ending} after {seen}.{partial}"
 
     def __str__(self) -> str:
@@ -131,7 +136,7 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
 
 
 def rank(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for each cause and line, most important first."""
+    """Order the findings by importance. Keep one for each line, and drop those that another finding explains."""
     found = list(findings)
     if any(finding.severity == "error" and finding.code != "crash" for finding in found):
         found = [finding for finding in found if finding.code != "crash"]
@@ -139,11 +144,15 @@ def rank(findings: Iterable[Finding]) -> list[Finding]:
     for finding in sorted(found, key=lambda f: (SEVERITIES.index(f.severity), -len(f.explains))):
         if not any(finding.code in cause.explains for cause in found if cause.severity != "note"):
             kept.setdefault((finding.file, finding.line), finding)
-    firm = [finding for finding in kept.values() if finding.severity != "note"]
+    serious = [finding for finding in kept.values() if finding.severity != "note"]
     notes = [finding for finding in kept.values() if finding.severity == "note"]
-    # An error's other end is read with it; a warning's comes before the notes on other matters.
-    ordered = [each for finding in firm if finding.severity == "error" for each in (finding, finding.beside)]
-    ordered += [*firm, *(finding.beside for finding in firm), *(each for note in notes for each in (note, note.beside))]
+    # An error is followed at once by the note at its second line. Those of warnings come after all the warnings.
+    ordered = [each for finding in serious if finding.severity == "error" for each in (finding, finding.beside)]
+    ordered += [
+        *serious,
+        *(finding.beside for finding in serious),
+        *(each for note in notes for each in (note, note.beside)),
+    ]
     places: dict[tuple[str, int], Finding] = {}
     for finding in filter(None, ordered):
         if finding.severity != "note" or kept.get((finding.file, finding.line), finding).severity == "note":

@@ -12,19 +12,19 @@ from torch import Tensor
 from ..._torch_private import PACK
 from ..observe.run import Loader, Run
 from ..observe.tape import Call, Value
-from ..trace.axes import Axis, is_carried, picked, samples_of, trail
-from ..trace.calls import PERMUTES, SELECTIONS, Layer, ancestors, chain
+from ..trace.axes import Axis, axis_history, is_carried, sample_source, single_indices
+from ..trace.calls import PERMUTES, SELECTIONS, ancestors, chain, layer_of
 from .replay import Replay, along
 
-_LOOP = 3  # steps
+_LOOP = 3  # a site that runs this often in one pass counts as a loop over time
 
 
 class Sequences(NamedTuple):
-    """A batch of sequences, as early in the pass as it has both axes.
+    """A batch of sequences, at the earliest point in the pass at which one value has both its batch and time axes.
 
     Attributes:
-        reader: The call that runs along it, or that takes its first step out in a loop.
-        sure: A recurrent or attention layer says that `batch` is the batch.
+        reader: The call that runs along its time axis, or that takes out the first step for a loop.
+        sure: Whether a recurrent or attention layer confirms that `batch` is the batch axis.
     """
 
     value: Value
@@ -43,10 +43,11 @@ class Samples:
     """The axes along which the samples of a batch lie, in each of its tensors.
 
     Attributes:
-        source: What put them there. None if only a layer takes them for its batch.
-        shuffled: They come from a DataLoader that shuffles.
-        streaming: A state is carried from batch to batch, so they may be the steps of one stream.
-        pick: Which one an experiment sets apart. It is never the last.
+        source: Words for what stacked the samples, such as "the DataLoader". It is None if the only evidence is that a
+            layer treats this axis as its batch.
+        shuffled: Whether they come from a DataLoader that shuffles.
+        streaming: Whether a state is carried from batch to batch, so that the samples may be the steps of one series.
+        pick: The sample that an experiment singles out. It is never the last one.
     """
 
     axes: list[Axis]
@@ -60,31 +61,31 @@ class Samples:
         return self.axes[0].size
 
     def chosen(self, axis: Axis) -> Tensor:
-        """A mask of the one sample."""
+        """A mask, in the shape of the axis's value, that is true for the sample which is singled out."""
         return along(*axis, torch.arange(axis.size, device="cpu") == self.pick % (axis.size - 1))
 
 
-def samples(run: Run, replay: Replay, found: list[Sequences], pick: int) -> Samples | None:
+def find_samples(run: Run, replay: Replay, found: list[Sequences], pick: int) -> Samples | None:
     """The samples of a pass, if it is known which they are and there are several."""
-    given = [(axis, what) for axis, what in declared(replay.calls) if len(axis.value.shape) > 1]
+    given = [(axis, what) for axis, what in sample_axes(replay.calls) if len(axis.value.shape) > 1]
     axes = [axis for axis, _ in given if axis.value in replay.base]
     source = given[0][1] if axes else None
     if not axes and found and found[0].sure and found[0].batch is not None:
-        axes = [axis for axis in trail(found[0].value, found[0].batch) if axis.value in replay.base][-1:]
+        axes = [axis for axis in axis_history(found[0].value, found[0].batch) if axis.value in replay.base][-1:]
     if not axes or min(axis.size for axis in axes) < 2:
         return None
-    random = drawn_at_random(run, replay.calls)
-    states = (state for call in replay.calls if (layer := Layer.of(call)) for state in layer.state)
+    random = find_shuffler(run, replay.calls)
+    states = (state for call in replay.calls if (layer := layer_of(call)) for state in layer.state)
     streaming = not random and any(is_carried(state, run.iteration) for state in states)
     return Samples(axes, source, random in run.loaders.values(), streaming, pick)
 
 
-def sequences(replay: Replay) -> list[Sequences]:
+def find_sequences(replay: Replay) -> list[Sequences]:
     """The sequences of a pass, in the order in which they are read."""
     found: dict[Value, Sequences] = {}
     for value, time, batch, reader, sure in _readings(replay):
-        rows = dict(trail(value, batch)) if batch is not None else {}
-        axes = _unselected(trail(value, time))
+        rows = dict(axis_history(value, batch)) if batch is not None else {}
+        axes = _unselected(axis_history(value, time))
         shared = [axis for axis in axes if axis.value in replay.base and (batch is None or axis.value in rows)]
         if shared and shared[-1].size > 1 and not shared[-1].value.parameter:
             first = shared[-1]
@@ -93,7 +94,7 @@ def sequences(replay: Replay) -> list[Sequences]:
 
 
 def _unselected(axes: list[Axis]) -> Iterator[Axis]:
-    """A trail as far as it is the whole of the earlier value. The rest of that may be the targets."""
+    """An axis's history, up to the call that sliced it out of a larger value. The rest of that may be the targets."""
     for axis in axes:
         yield axis
         call = axis.value.call
@@ -102,13 +103,14 @@ def _unselected(axes: list[Axis]) -> Iterator[Axis]:
 
 
 def _readings(replay: Replay) -> Iterator[Sequences]:
+    """Each place where a layer or a loop reads a value as a batch of sequences."""
     loops = any(call.weights and replay.repeats[call.site] >= _LOOP for call in replay.calls)
     cells = {}  # the batch axis of each value that a single step is computed from
     for call in replay.calls:
-        if (layer := Layer.of(call)) and layer.stepwise and len(layer.x.shape) > 1:
-            cells.update(dict(trail(layer.x, int(layer.time == 0))))
+        if (layer := layer_of(call)) and layer.stepwise and len(layer.x.shape) > 1:
+            cells.update(dict(axis_history(layer.x, int(layer.time == 0))))
     for call in replay.calls:
-        x, layer = call.inputs[0] if call.inputs else None, Layer.of(call)
+        x, layer = call.inputs[0] if call.inputs else None, layer_of(call)
         if x is None or call.site.loader or x.parameter or len(x.shape) < 2:
             continue
         if layer and layer.time is not None and not layer.stepwise:
@@ -125,7 +127,7 @@ def _readings(replay: Replay) -> Iterator[Sequences]:
     for call in replay.calls:  # a model with none of those, such as attention written by hand
         if call.name == "embedding" and len(call.inputs[0].shape) == 2:
             ids = call.inputs[0]
-            batch = next((dim for dim in (0, 1) if any(map(samples_of, trail(ids, dim)))), 0)
+            batch = next((dim for dim in (0, 1) if any(map(sample_source, axis_history(ids, dim)))), 0)
             yield Sequences(ids, 1 - batch, batch, call, False)
 
 
@@ -136,19 +138,19 @@ def _stepped_axis(replay: Replay, call: Call) -> int | None:
         return dim if len(call.outputs) == call.inputs[0].shape[dim] and replay.repeats[call.site] < _LOOP else None
     made = call.inputs[0].call
     inside = made is not None and replay.repeats[made.site] >= _LOOP and made.name not in PERMUTES
-    dims = [dim for dim in picked(call) if call.inputs[0].shape[dim] > 1]
+    dims = [dim for dim in single_indices(call) if call.inputs[0].shape[dim] > 1]
     return dims[0] if dims and replay.repeats[call.site] >= _LOOP and not inside else None
 
 
-def declared(calls: Iterable[Call]) -> list[tuple[Axis, str]]:
-    """The values in which samples were put side by side, each with what did that."""
+def sample_axes(calls: Iterable[Call]) -> list[tuple[Axis, str]]:
+    """The axes along which some calls stacked the samples of a batch, each with words for what did that."""
     axes = (Axis(value, dim) for call in calls for value in call.outputs for dim in range(len(value.shape[:2])))
-    return [(axis, what) for axis in axes if (what := samples_of(axis))]
+    return [(axis, what) for axis in axes if (what := sample_source(axis))]
 
 
-def drawn_at_random(run: Run, calls: list[Call]) -> Loader | None:
+def find_shuffler(run: Run, calls: list[Call]) -> Loader | None:
     """What shuffles the samples of a pass, if anything does."""
-    for axis, what in declared(calls):
+    for axis, what in sample_axes(calls):
         call = axis.value.call
         assert call is not None
         loader = run.loaders.get(call.site.loader) if call.site.loader else None
@@ -160,7 +162,7 @@ def drawn_at_random(run: Run, calls: list[Call]) -> Loader | None:
 
 
 def _drawn_before(draw: Call, calls: list[Call]) -> bool:
-    """Whether a pass goes on from one that took the same rows, as the windows of a long sequence do."""
+    """Whether the previous iteration drew the same rows and this one continues it, as in truncated BPTT."""
 
     def rows(call: Call) -> list[object]:
         moves = (each for index in call.inputs[1:] if index.shape for each in chain(index))

@@ -1,4 +1,4 @@
-"""A sample's result does not depend on its padding."""
+"""The experiment for `padding-read`: the loss must not depend on the values in the padding."""
 
 from __future__ import annotations
 
@@ -10,25 +10,24 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import PACK, UNPACK
+from ..observe.check import Cause
 from ..observe.ops import ATTENTION
-from ..observe.run import Cause
 from ..observe.tape import Call, Value
-from ..trace.axes import picked, trail
-from ..trace.calls import CONVOLUTIONS, PRODUCTS, SOFTMAXES, Layer, at, is_loss, users_call
+from ..trace.axes import axis_history, single_indices
+from ..trace.calls import CONVOLUTIONS, POOLING, PRODUCTS, SOFTMAXES, is_loss, last_user_call, layer_of, other_line
 from .batch import Sequences
 from .replay import Effects, Replay, projected
 
-_ADDING = CONVOLUTIONS | PRODUCTS | {"sum", "cumsum", "einsum"}  # a zero more or less is nothing to these
+_ADDING = CONVOLUTIONS | PRODUCTS | {"sum", "cumsum", "einsum"}  # padding with zeros does not change their results
 _CODE = "padding-read"
-_POOLING = frozenset({"mean", "sum", "max", "amax"})
 _PACK_FIX = "Pack the batch with pack_padded_sequence, or pass lengths= to tt.unroll."
 
 
-def padding(replay: Replay, each: Sequences) -> Iterator[Cause]:
-    """Put other values in the padding. The loss may not change."""
+def check_padding(replay: Replay, each: Sequences) -> Iterator[Cause]:
+    """Put other values into the padding. If the loss changes, find the first call that lets the padding in."""
     if each.batch is None:
         return
-    calls = (value.call for value, _ in trail(each.value, each.batch))
+    calls = (value.call for value, _ in axis_history(each.value, each.batch))
     declared = next((call for call in calls if call and call.name == "pad_sequence" and call.inputs), None)
     if declared and len({value.shape[0] for value in declared.inputs}) == 1:
         return
@@ -60,13 +59,17 @@ def padding(replay: Replay, each: Sequences) -> Iterator[Cause]:
         value = next((x for x in changed if not _confined(effects[x], layouts)), None)
     if path:
         cause, share = _explain(replay, path, unpacked=len(masks) > 1), float(pads.float().mean())
-        message = f"{cause.message} {share:.0%} of this batch is padding, and other values there change the loss."
+        message = f"{cause.message} {share:.0%} of this batch is padding, and changing the padding changes the loss."
         known = declared is not None or each.reader.name == PACK  # and not only guessed from the values
         yield replace(cause, message=message, sure=cause.sure and known and share >= 0.1)
 
 
 def _pads(x: Tensor, given: float | None, packed: bool) -> Tensor | None:
-    """``[batch, time]``: runs of one constant at the end of the sequences, of different lengths."""
+    """A ``[batch, time]`` mask of the padding, or None if there seems to be none.
+
+    Padding is a run of one constant at the end of each sequence, whose length differs between sequences. `given` is
+    that constant, if it is known.
+    """
     x = x.reshape(*x.shape[:2], -1)
     for flip in (False, True)[: 1 + packed]:  # padding in front is a fault only where it is packed
         ends = x[:, 0 if flip else -1, 0]
@@ -102,35 +105,45 @@ def _confined(mask: Tensor, layouts: list[Tensor]) -> bool:
 
 
 def _explain(replay: Replay, path: list[Call], unpacked: bool) -> Cause:
-    """`path` leads from the loss back to the first call that takes the padding in with the real steps."""
+    """Explain the last call of `path`, which leads back from the loss to the first call that lets the padding in."""
     call = path[-1]
-    layer = next((each for each in reversed(replay.calls) if Layer.of(each) and each.number < call.number), None)
+    layer = next((each for each in reversed(replay.calls) if layer_of(each) and each.number < call.number), None)
     softmax = next((each for each in reversed(path) if each.name in SOFTMAXES), None)
     loss = next((each for each in reversed(path) if is_loss(each.name)), None)
-    runs = at(layer, "The layer runs here.")
+    runs = other_line(layer, "The layer runs here.")
     if call.name == PACK:
-        fix, other = "Pad at the end, and give each row its own length.", users_call(call.inputs[1])
-        return Cause(_CODE, call.line, "These lengths take padding for steps.", fix, at(other, "They are made here."))
+        message, other = "The lengths given here count padding as real steps.", last_user_call(call.inputs[1])
+        fix = "Pad at the end of each sequence, and give each sequence its real length."
+        return Cause(_CODE, call.line, message, fix, other_line(other, "The lengths are made here."))
     if call.name == "unbind" or (replay.repeats[call.site] > 2 and not call.weights and not softmax):
-        step = next((each for each in reversed(path) if Layer.of(each)), call)
-        fix, other_end = "Keep each row's state once it has ended, and mask its loss.", at(loss, "The loss is here.")
-        return Cause(_CODE, step.line, "The loop goes on through the padding.", fix, other_end, sure=False)
-    if found := Layer.of(call):
-        what = "The backward direction starts in" if found.bidirectional else "The final state is the one after"
-        user = next((each for each in reversed(path[:-1]) if each.site.direct), None)
-        return Cause(_CODE, call.line, f"{what} the padding.", _PACK_FIX, at(user, "Its result is used here."))
-    if picked(call):
-        message = "This takes the same step of every row, which for the shorter ones is padding."
-        fix = "Take each row's own last step: tt.last(y, lengths), or the final state of a packed batch."
+        step = next((each for each in reversed(path) if layer_of(each)), call)
+        message = "This loop over time keeps running through the padding."
+        fix = "Once a sequence has ended, keep its state as it is, and mask its loss."
+        return Cause(_CODE, step.line, message, fix, other_line(loss, "The loss is computed here."), sure=False)
+    if found := layer_of(call):
+        what = (
+            "The backward direction of this layer starts in"
+            if found.bidirectional
+            else "This layer's final state is the state after"
+        )
+        user = next((each for each in reversed(path[:-1]) if each.site.by_user), None)
+        return Cause(
+            _CODE, call.line, f"{what} the padding.", _PACK_FIX, other_line(user, "The layer's result is used here.")
+        )
+    if single_indices(call):
+        message = "This line takes the same step of every sequence. For the shorter sequences, that step is padding."
+        fix = "Take each sequence's own last step, with tt.last(y, lengths), or use the final state of a packed batch."
         return Cause(_CODE, call.line, message, fix, runs)
     if call.name in ATTENTION or (softmax and (call is softmax or call.name in PRODUCTS | {"einsum"})):
         line = (call if call.name in ATTENTION else softmax or call).line
-        fix, scores = "Mask it: key_padding_mask, or -inf before the softmax.", at(call, "The scores are made here.")
+        fix = "Mask the padding: pass key_padding_mask, or set its scores to -inf before the softmax."
+        scores = other_line(call, "The scores are made here.")
         # After unpacking the padding is zeros, which only dilute the result.
-        return Cause(_CODE, line, "Attention gives the padding some weight.", fix, scores, sure=not unpacked)
-    if call.outputs[0].size == 1 or call is loss or (loss in path[-3:] and call.name not in _POOLING):
+        return Cause(_CODE, line, "This attention gives the padded steps some weight.", fix, scores, sure=not unpacked)
+    if call.outputs[0].size == 1 or call is loss or (loss in path[-3:] and call.name not in POOLING):
         fix = "Pass ignore_index, or average the loss over a mask of the real steps."
         made = (loss.layer, "The loss function is made here.") if loss and loss.layer else None
         return Cause(_CODE, (loss or call).line, "The loss counts the padded steps.", fix, made)
-    message, fix = f"`{call.name}` takes the padding in with the real steps.", "Mask it, and divide by the lengths."
+    message = f"This `{call.name}` combines the padded steps with the real ones."
+    fix = "Mask the padded steps first. For a mean, divide the sum by the real lengths."
     return Cause(_CODE, call.line, message, fix, runs, sure=call.name in ("mean", "sum") or "avg_pool" in call.name)

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..observe.ops import CELLS, DETACHING, LEAVING, RECURRENT
+from ..observe.ops import CELLS, DETACHING, LEAVING_TORCH, RECURRENT, recurrence
 from ..observe.tape import Call, Unknown, Value
 from ..observe.tensors import tensors
-from ..trace.calls import CLASSIFYING, DROPOUTS, STEPPED, ancestors, is_loss, source_of
+from ..trace.calls import CLASSIFYING, DROPOUTS, PIECEWISE_CONSTANT, ancestors, is_loss, source_of
 
 Effects = dict[Value, Tensor]  # for each value that has changed, a mask of the elements that have
 Filter = Callable[[Call, Effects], bool]
 
 _UNCHANGING = DETACHING | DROPOUTS | {"Variable", "nn.Parameter", "cuda", "pin_memory"}
-_COMPARING = STEPPED | {"count_nonzero", "nonzero", "argwhere"}  # and every call that returns booleans
+_COMPARING = PIECEWISE_CONSTANT | {"count_nonzero", "nonzero", "argwhere"}  # and every call that returns booleans
 
 
 class Abandoned(Exception):
@@ -30,9 +30,11 @@ class Replay:
     """The calls that lead to a loss, and their results. It runs on the CPU, without dropout or batch statistics.
 
     Attributes:
+        base: The tensor for each value, when nothing is changed.
         losses: The calls of torch's loss functions.
-        complete: Every path from the data to the loss is among the calls, so a change that does not arrive is lost.
-        repeats: How often each site occurs.
+        complete: Whether the calls include every path from the data to the loss. Only then does a change that fails to
+            reach the loss prove anything.
+        repeats: How often each site occurs among the calls.
     """
 
     def __init__(self, roots: list[Value], recorded: list[Call], deadline: float) -> None:
@@ -43,7 +45,7 @@ class Replay:
         self.repeats = Counter(call.site for call in self.calls)
         self.used = {value for call in self.calls for value in call.operands} | set(roots)
         unseen = any(value.graph and not value.call and not value.parameter for value in self.used)
-        left = [source_of(call.inputs[0]) for call in recorded if call.name in LEAVING and not call.site.loader]
+        left = [source_of(call.inputs[0]) for call in recorded if call.name in LEAVING_TORCH and not call.site.loader]
         self.complete = not unseen and not any(value in self.used and not value.learned for value in left)
         self.base = {value: value.data.to("cpu", copy=True) for value in self.used if value.data is not None}
         for call in self.calls:
@@ -59,11 +61,11 @@ class Replay:
         return call.inputs[1] if call in self.losses and not call.inputs[1].learned else None
 
     def trial(self, masks: Effects, ignore: Filter | None = None, *, same_targets: bool = False) -> Effects:
-        """Change the masked elements of some values, and see what changes with them.
+        """Change the masked elements of some values, run the pass again, and return what changed as a result.
 
-        Comparisons keep their results, so that masks and lengths stay as they were. So do the calls that `ignore`
-        picks, which is asked once their effects are known. With `same_targets`, a loss keeps the targets that it had,
-        even if they are cut from a value that changes.
+        Comparisons keep their old results, so that masks and lengths stay as they were. So does each call for which
+        `ignore(call, effects)` is true. With `same_targets`, a loss keeps its old targets, even if they are sliced from
+        a value that changes.
         """
         if not masks.keys() <= self.base.keys():
             raise Abandoned
@@ -112,7 +114,7 @@ class Replay:
             return tensors([*args, *kwargs.values()])[-1:]
         if not (getattr(call.func, "__module__", None) or "torch").startswith("torch"):
             raise Abandoned
-        _calm(call, args, kwargs)
+        _as_in_evaluation(call, args, kwargs)
         torch.default_generator.manual_seed(call.number)
         try:
             result = call.func(*args, **kwargs)
@@ -124,10 +126,10 @@ class Replay:
         return [tensor.cpu() for tensor in results]
 
 
-def _calm(call: Call, args: list[Any], kwargs: dict[str, Any]) -> None:
+def _as_in_evaluation(call: Call, args: list[Any], kwargs: dict[str, Any]) -> None:
     """Take out the dropout and the batch statistics, as evaluation does."""
     if call.name in RECURRENT - CELLS:
-        args[6 if isinstance(args[3], list) else 5] = 0.0  # a packed input has one more argument
+        args[5 + (recurrence(call).time is None)] = 0.0  # a packed input has one more argument
     elif call.name == "multi_head_attention_forward":
         kwargs["training"] = False
     elif call.name == "scaled_dot_product_attention":
@@ -139,7 +141,7 @@ def _calm(call: Call, args: list[Any], kwargs: dict[str, Any]) -> None:
 
 
 def _disturbed(tensor: Tensor, mask: Tensor, slightly: bool) -> Tensor:
-    """Other values under a mask, from the same range, so that ids stay valid and probabilities stay such."""
+    """A tensor with other values where `mask` is true. They keep its range, so ids and probabilities stay valid."""
     if tensor.dtype == torch.bool or tensor.is_complex() or not tensor.numel():
         raise Abandoned
     if not tensor.is_floating_point():
@@ -154,25 +156,25 @@ def _disturbed(tensor: Tensor, mask: Tensor, slightly: bool) -> Tensor:
 
 
 def _differences(new: Tensor, old: Tensor) -> Tensor:
-    """Those that are more than rounding."""
+    """A mask of the elements that differ by more than rounding error."""
     if not old.is_floating_point() or not old.numel():
         return new != old
     return (new - old).abs() > 100 * torch.finfo(old.dtype).eps * old.abs().clamp(min=_typical(old))
 
 
 def _typical(tensor: Tensor) -> float:
-    """The size of an element, whatever a mask has filled in."""
+    """The mean magnitude of the elements, not counting the huge values that an attention mask fills in."""
     sizes = tensor.abs()
     return float(torch.where(sizes < 1e4, sizes, 0).mean())
 
 
 def along(value: Value, dim: int, chosen: Tensor) -> Tensor:
-    """A mask of a value's shape, from a mask of one of its axes."""
+    """Expand `chosen`, a mask along axis `dim`, to the shape of `value`."""
     return chosen.view([-1 if i == dim else 1 for i in range(len(value.shape))]).expand(value.shape)
 
 
 def projected(mask: Tensor, *dims: int) -> Tensor:
-    """The positions along some axes at which anything is set, with the axes in that order."""
+    """Reduce a mask with `any` over all axes but `dims`, and put those in the given order."""
     sizes = [mask.shape[dim] for dim in dims]
     return mask.movedim(dims, tuple(range(len(dims)))).reshape(*sizes, -1).any(-1)
 
@@ -192,7 +194,7 @@ def changed_predictions(loss: Call, effects: Effects) -> Tensor | None:
 
 
 def last_reached(replay: Replay, effects: Effects, ends: list[Value]) -> Call | None:
-    """The last call on the way to some values at which a change arrives and is lost."""
+    """The last call on the way to `ends` that has a changed input. If `ends` did not change, it was lost there."""
     calls = reversed(
         ancestors(ends, lambda value: value.call is not None and value.call.number >= replay.calls[0].number)
     )

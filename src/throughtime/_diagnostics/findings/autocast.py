@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from ..observe.check import Check
 from ..observe.graph import Backward
 from ..observe.ops import Op
-from ..observe.run import Check, Run, Update
+from ..observe.run import Run, Update
 from ..observe.sites import Line
 
 
@@ -37,10 +38,11 @@ class AutocastSpansSteps(Check):
                     "autocast-spans-steps",
                     "warning",
                     block,
-                    f"This autocast block stays open across updates. It casts each weight once and keeps the copy: "
-                    f"iteration {self.run.iteration} still uses `{weight.name}` as it was before update {cast_at + 1}, "
-                    "so the forward pass never sees what is learned.",
-                    "Open the block inside the loop, around the forward pass and the loss only.",
+                    "This autocast block stays open across several updates. Autocast converts each weight once and "
+                    f"reuses the copy until the block ends. So iteration {self.run.iteration} still uses "
+                    f"`{weight.name}` as it was before update {cast_at + 1}, and the forward pass never sees the "
+                    "updated weights.",
+                    "Open the autocast block inside the loop, around the forward pass and the loss only.",
                     ("computed-once", "state-not-detached", "gradient-fades-over-lags", "gradient-explodes"),
                 )
                 return

@@ -1,25 +1,25 @@
-"""Gradients are clipped where it changes nothing."""
+"""Gradients are clipped at a point in the loop where clipping has no effect."""
 
 from __future__ import annotations
 
+from ..observe.check import VANISHING_OR_EXPLODING, Check
 from ..observe.graph import Backward
-from ..observe.run import Action, Check, Run, Update
+from ..observe.run import Action, Run, Update
 from ..observe.sites import Site
 from ..observe.weights import Weight
-
-_CONSEQUENCES = ("gradient-explodes", "gradient-fades-over-updates", "units-saturated", "gradient-fades-over-lags")
 
 
 class ClipMisplaced(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.fresh = 0
-        self.stepped = 0
-        self.effective = 0
+        self.fresh = 0  # weights with a gradient that no step has used yet
+        self.stepped = 0  # weights with a gradient that a step has used, and that has not been zeroed since
+        self.effective = 0  # weights whose gradient was clipped in time at least once
         self.step: Site | None = None
-        self.scaled: dict[int, Site] = {}  # used gradients, scaled by hand: a kind of momentum, unless they are cleared
-        self.clips: dict[Site, tuple[int, bool]] = {}
-        self.empty: Site | None = None
+        # Used gradients that were scaled by hand. That is clipping if they are then zeroed, and momentum otherwise.
+        self.scaled: dict[int, Site] = {}
+        self.clips: dict[Site, tuple[int, bool]] = {}  # the weights clipped at a site, and whether after the step
+        self.empty: Site | None = None  # a clipping that was given no gradients
 
     def on_empty_clip(self, site: Site) -> None:
         self.empty = site
@@ -53,9 +53,15 @@ class ClipMisplaced(Check):
 
     def on_end(self) -> None:
         if self.empty and not self.clips and self.run.updates > 1 and self.run.iteration > 1:
-            message = f"This is given no weights that learn, so all {self.run.updates} updates were made unclipped."
-            fix = "Pass model.parameters() anew, or a list: an iterator is empty once the optimizer has read it."
-            self.report("clip-misplaced", "warning", self.empty.line, message, fix, _CONSEQUENCES)
+            message = (
+                f"This clipping is given no weights that have a gradient, so all {self.run.updates} updates were made "
+                "with unclipped gradients."
+            )
+            fix = (
+                "Call model.parameters() again here, or keep the parameters in a list. An iterator is empty once the "
+                "optimizer has read it."
+            )
+            self.report("clip-misplaced", "warning", self.empty.line, message, fix, VANISHING_OR_EXPLODING)
         for site, (weights, after_step) in self.clips.items():
             learning = sum(weight.bit for weight in self.run.weights.among(weights) if weight.gradients)
             if learning and not weights & self.effective and self.step:
@@ -64,5 +70,5 @@ class ClipMisplaced(Check):
                     f"The gradients of {self.run.weights.listed(learning)} are clipped {when}. All "
                     f"{self.run.updates} updates were made with unclipped gradients."
                 )
-                line, fix = site.apart_from(self.step)[0], "Clip between backward() and step()."
-                self.report("clip-misplaced", "warning", line, message, fix, _CONSEQUENCES)
+                line, fix = site.apart_from(self.step)[0], "Clip the gradients after backward() and before step()."
+                self.report("clip-misplaced", "warning", line, message, fix, VANISHING_OR_EXPLODING)

@@ -1,4 +1,4 @@
-"""A crash on a shape, a type or a length, followed back to its cause. Failing that, the line that raised."""
+"""Traces a crash on a shape, a type or a length back to its cause. Failing that, it reports the line that raised."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from torch import nn
 
 from ..._torch_private import PACK
 from ..observe import names
+from ..observe.check import Cause, Check
 from ..observe.ops import FACTORIES, RECURRENT, Op
-from ..observe.run import Cause, Check, Crash, Run
+from ..observe.run import Crash, Run
 from ..observe.sites import Line
 from ..observe.tape import Call
 from ..trace import dtypes, lengths, shapes, state
@@ -44,15 +45,18 @@ class CrashCause(Check):
         if op.name == "__getitem__" and "out of bounds" in text:
             return shapes.past_the_end(call)
         if op.name == "view" and "stride" in text:
-            message = f"The elements of {described(call.inputs[0])} lie in another order in memory, so `view` fails."
-            fix = "Use reshape. A transpose does this, and so does batch_first=True."
+            message = (
+                f"`view` cannot reshape this tensor of shape {described(call.inputs[0])}, because it is not contiguous "
+                "in memory. That happens after a transpose, and to the output of a layer with batch_first=True."
+            )
+            fix = "Use reshape instead of view."
             return Cause("shape-mismatch", op.site.line, message, fix)
         if not _SHAPE.search(text) or not call.inputs:
             return None
         return self._state_by_hand(op, call, frames) or shapes.mismatch(call)
 
     def _state_by_hand(self, op: Op, call: Call, frames: list[tuple[FrameType, int]]) -> Cause | None:
-        """A cell written by hand fails where it combines the state with the input."""
+        """Explain a state of the wrong batch size in a hand-written cell, which fails where it meets the input."""
         pair = None if is_loss(op.name) or op.name in PRODUCTS or call.weights else shapes.disagreement(call)
         if pair is None or pair[0].dim or pair[1].dim or not frames:
             return None
@@ -62,7 +66,7 @@ class CrashCause(Check):
                 made = source_of(value).call
                 if is_carried(value, self.run.iteration) or (made and made.name in FACTORIES and "zeros" in made.name):
                     batch = sum(sizes) - len(tensor)
-                    return state.other_batch(self.run, value, tensor, len(tensor), batch, op.site, frames)
+                    return state.batch_mismatch(self.run, value, tensor, len(tensor), batch, op.site, frames)
         return None
 
     def on_crash(self, crash: Crash) -> None:
@@ -70,8 +74,8 @@ class CrashCause(Check):
         if isinstance(error, SyntaxError) and error.filename and error.lineno:
             line = Line(error.filename, error.lineno)
         text = str(error).strip().partition("\n")[0][:300]
-        message = f"The run failed here in iteration {self.run.iteration}, with {type(error).__name__}: {text}"
-        self.report("crash", "error", line, message, "Read the traceback: the doctor has found no cause elsewhere.")
+        message = f"The script failed here in iteration {self.run.iteration}, with {type(error).__name__}: {text}"
+        self.report("crash", "error", line, message, "The doctor found no cause for this error. Read the traceback.")
         of_call = self.failed[1] if self.failed and self.failed[0] == error.args else None
         if cause := self._of_tuple(crash) or self._of_layer(crash) or of_call:
             self.add(cause, "error")
@@ -89,7 +93,7 @@ class CrashCause(Check):
 
     def _of_layer(self, crash: Crash) -> Cause | None:
         call = self._layer_call(crash)
-        return state.refused(self.run, *call, crash.site, self._users(crash)) if call else None
+        return state.explain_failure(self.run, *call, crash.site, self._users(crash)) if call else None
 
     def _of_tuple(self, crash: Crash) -> Cause | None:
         layer, users = self._layer_call(crash), self._users(crash)
@@ -97,6 +101,6 @@ class CrashCause(Check):
             return None
         inner = [("", names.variables(frame).get("input")) for frame, _ in reversed(crash.frames)]
         for name, held in (*names.operands(*users[-1]), *inner):
-            if cause := dtypes.not_a_tensor(self.run, name, held, crash.site, "container.py" in crash.site.through):
+            if cause := dtypes.not_a_tensor(self.run, name, held, crash.site, "container.py" in crash.site.torch_files):
                 return cause
         return None

@@ -5,15 +5,20 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from ..observe.check import Check
 from ..observe.graph import Backward
-from ..observe.run import Check, Run, Update
+from ..observe.run import Run, Update
 from ..observe.sites import Site
 from ..observe.weights import Weight, gradient_norm, norm
 
 
 @dataclass
 class _Start:
-    """The figures of the first updates at one site, and the highest loss since, with how often it has doubled."""
+    """The gradient norm, loss and weight norm of the first updates at one site.
+
+    Attributes:
+        record: The loss at its last doubling. `doublings` counts how often it has doubled.
+    """
 
     gradient: float
     loss: float
@@ -31,7 +36,7 @@ class Explosion(Check):
 
     def on_backward(self, backward: Backward) -> None:
         if backward.accumulates:
-            self.loss, self.looped = abs(backward.loss_value() or 0.0), backward.loss.looped
+            self.loss, self.looped = abs(backward.loss_value() or 0.0), backward.loss.reused_weights
 
     def on_update(self, update: Update) -> None:
         weights = list(self.run.weights.among(update.weights))
@@ -44,8 +49,8 @@ class Explosion(Check):
             evidence = self._overflow(update, weights)
         if evidence:
             largest = max(weights, key=lambda weight: gradient_norm([weight]) or 0)
-            where = f", most of it in `{largest.name}`" if math.isfinite(size) else ""
-            message = f"The gradient's norm is {size:.3g} at update {self.run.updates + 1}{where}. {evidence}"
+            where = f", and the largest part is that of `{largest.name}`" if math.isfinite(size) else ""
+            message = f"At update {self.run.updates + 1}, the norm of the gradient is {size:.3g}{where}. {evidence}"
             fix = "Clip the gradients before this step (nn.utils.clip_grad_norm_), or lower the learning rate."
             consequences = ("not-finite", "gradient-fades-over-updates", "units-saturated")
             self.report("gradient-explodes", "warning", update.site.line, message, fix, consequences)
@@ -54,23 +59,25 @@ class Explosion(Check):
         loss, start = self.loss, self.starts.get(update.site)
         if start is None:
             start = self.starts[update.site] = _Start(size, loss, _size(weights), loss)
-        if update.trainer and update.trainer.steps < 2 and size < 100 * start.gradient:  # the first may be small
+        if update.optimizer and update.optimizer.steps < 2 and size < 100 * start.gradient:  # the first may be small
             start.gradient, start.loss = max(start.gradient, size), max(start.loss, loss)
         if loss > 2 * start.record:
             start.record, start.doublings = loss, start.doublings + 1
-        # A single leap, to a size that is not absurd, is more likely in the data: the first reward, for instance.
+        # One jump to a moderate size is more likely caused by the data, for example by the first reward.
         if loss and size > max(1e3 * start.gradient, 100 if start.doublings > 2 else 1e6) and loss > 100 * start.loss:
-            return f"It began at {start.gradient:.3g}, and the loss has gone from {start.loss:.3g} to {loss:.3g}."
+            return (
+                f"The norm began at {start.gradient:.3g}, and the loss has grown from {start.loss:.3g} to {loss:.3g}."
+            )
         # Large targets make the gradient large too, but the loss larger still.
         if self.looped and loss and size > min(1e5 * max(loss, 1), max(1e7, loss)):
-            return f"That is more than the loss, {loss:.3g}: the recurrence multiplies the gradient at each step."
+            return f"That is larger than the loss, {loss:.3g}: the recurrence amplifies the gradient at each time step."
         return None
 
     def _overflow(self, update: Update, weights: list[Weight]) -> str | None:
         start, now = self.starts.get(update.site), _size(weights)
-        factor = 10 if self.run.updates < 10 else 100  # a long run may grow them tenfold in peace
+        factor = 10 if self.run.updates < 10 else 100  # weights may well grow tenfold in a long, healthy run
         if start and start.weights and factor * start.weights < now < math.inf:
-            return f"The updates before it took the weights' norm from {start.weights:.3g} to {now:.3g}."
+            return f"The earlier updates increased the norm of the weights from {start.weights:.3g} to {now:.3g}."
         return None
 
 

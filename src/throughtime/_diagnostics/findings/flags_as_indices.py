@@ -8,18 +8,21 @@ import numpy as np
 import torch
 
 from ..observe import names
+from ..observe.check import Check
 from ..observe.ops import Op
 from ..observe.origins import Cut
-from ..observe.run import Check, Run
+from ..observe.run import Run
 from ..observe.sites import Site
 
 
 @dataclass
 class _Use:
+    """The indexing at one site: the names of the tensor and the index, and whether any flag has been 1 (`raised`)."""
+
     state: str
     flags: str
     example: list[int]
-    writes: bool  # a read may be a beam search that keeps its two best rows
+    writes: bool  # a read is less suspect: it may be a beam search that keeps its two best rows
     calls: int = 0
     raised: bool = False
 
@@ -30,13 +33,13 @@ class FlagsAsIndices(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.uses: dict[Site, _Use] = {}
-        self.innocent: set[Site] = set()  # sites that have used a real row number
+        self.innocent: set[Site] = set()  # sites that have used an index other than 0 and 1
 
     def on_op(self, op: Op) -> None:
         state, known = op.inputs[0], op.sources[0]
-        if op.site in self.innocent or not op.site.direct or not state.is_floating_point() or len(op.args) < 2:
+        if op.site in self.innocent or not op.site.by_user or not state.is_floating_point() or len(op.args) < 2:
             return
-        if known is None or known.pure or not (known.weights or any(known.marked(Cut)) or "zeros" in known.op):
+        if known is None or known.weights_only or not (known.weights or any(known.marked(Cut)) or "zeros" in known.op):
             return
         if "fill" in op.name:
             indices = {op.args[1]: op.argument(2, "index")}
@@ -66,10 +69,11 @@ class FlagsAsIndices(Check):
         for site, use in self.uses.items():
             if site not in self.innocent:
                 message = (
-                    f"In {use.calls} calls, {use.flags} had one integer for each row of {use.state}, always 0 or 1 "
-                    f"(it began {use.example}). Integers are row numbers: only rows 0 and 1 are ever picked."
+                    f"Here {use.flags} looks like a mask: in {use.calls} calls it held a 0 or a 1 for each row of "
+                    f"{use.state}, such as {use.example}. But PyTorch reads integers as indices, so this only ever "
+                    "selects rows 0 and 1."
                 )
-                fix = "Make the flags a mask with .bool(), or pass them as starts= to tt.Stateful."
+                fix = "Turn the flags into a mask with .bool(), or pass them as starts= to tt.Stateful."
                 self.report(
                     "flags-as-indices",
                     "warning" if use.writes and use.raised and use.calls > 1 else "note",

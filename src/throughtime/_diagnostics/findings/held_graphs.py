@@ -10,30 +10,31 @@ from typing import Any
 from torch import nn
 
 from ..observe import names, source
+from ..observe.check import Check
 from ..observe.graph import Backward
 from ..observe.ops import Op
-from ..observe.origins import Cut, Origin, Pass
-from ..observe.run import Check, Run
+from ..observe.origins import Cut, Origin, PassRecord
+from ..observe.run import Run
 from ..observe.sites import Line, Site
 
-_MANY = 4  # training graphs' worth of evaluation
-_OLD_PASSES = 8
+_MANY = 4  # evaluation is suspect once it holds this many times the graph of one training iteration
+_OLD_PASSES = 8  # training is suspect once it holds the graphs of this many updates
 _LARGE = 1 << 26  # bytes
 _NODE = 1024  # bytes, about what autograd needs for one operation apart from its tensors
 
 
 @dataclass
 class _Pile:
-    """The graph nodes made at one site that are alive, and that no backward pass has been through."""
+    """The live graph nodes that were made at one site, and that no backward pass has gone through."""
 
     first: int
     alive: set[weakref.ref[Origin]] = field(default_factory=set)
     peak: int = 0
     peak_iteration: int = 0
     rises: int = 0  # the number of iterations in which the peak rose
-    holder: tuple[str, Line] | None = None
+    holder: tuple[str, Line] | None = None  # the variable that keeps them alive, and the line that adds to it
     evaluating: bool = False
-    witness: Origin | None = None
+    witness: Origin | None = None  # one of them, to see later whether a backward pass came after all
     each: int = _NODE  # bytes that one call keeps, at least
 
     def grows(self, iteration: int) -> bool:
@@ -42,25 +43,25 @@ class _Pile:
 
 
 class EvaluationHoldsGraph(Check):
-    """Forward passes pile up that backward() never reaches."""
+    """The graphs of forward passes that are never backpropagated pile up in memory."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.piles: dict[Site, _Pile] = {}
         self.shared: dict[Site, _Pile] = {}  # piles in eval mode, from code that also trains
         self.repeats = 1  # how often one operation occurs in a training graph
-        self.training: set[Line] = set()
-        self.feeding: set[Line] = set()
+        self.training: set[Line] = set()  # lines whose results are backpropagated
+        self.feeding: set[Line] = set()  # lines whose results are detached and then used in a loss
         self.searches = 0
 
     def on_op(self, op: Op) -> None:
-        if op.site.managed:
+        if op.site.opaque:
             return
-        if op.graph and op.origin.direct and not op.origin.pure:
+        if op.graph and op.origin.own_weights and not op.origin.weights_only:
             self._add(op.origin, op)
         for known in op.sources:
-            # Of a layer that works out of sight, only the outputs can be counted.
-            if known and known.weights and not known.spent and (known.site.managed or known.op == "unseen"):
+            # For a layer whose operations we do not see, count its outputs.
+            if known and known.weights and not known.backpropagated and (known.site.opaque or known.op == "unseen"):
                 self._add(known, op)
 
     def _add(self, origin: Origin, op: Op) -> None:
@@ -88,7 +89,7 @@ class EvaluationHoldsGraph(Check):
         handed = {name for frame in frames for name, _ in names.operands(frame, frame.f_lineno)}
         for name, value in names.visible(frames[::-1]):
             origin = self.run.lineage.peek(value)
-            if origin and not origin.spent and not origin.pure:
+            if origin and not origin.backpropagated and not origin.weights_only:
                 total = origin.op in ("add", "add_") and origin.scalar
                 found.append(((not total, origin.tick, name not in handed, len(name)), name, origin))
         if not found:
@@ -98,7 +99,9 @@ class EvaluationHoldsGraph(Check):
 
     def on_backward_done(self, backward: Backward) -> None:
         counts = Counter(
-            origin.site for origin in backward.fresh if origin.direct or origin.site.managed or origin.op == "unseen"
+            origin.site
+            for origin in backward.fresh
+            if origin.own_weights or origin.site.opaque or origin.op == "unseen"
         )
         self.repeats = max(self.repeats, *counts.values(), 1)
         for site in counts:
@@ -120,21 +123,21 @@ class EvaluationHoldsGraph(Check):
                 outside = [line for line in site.lines if not line.in_module and line not in self.training]
                 self._report(outside[-1] if outside else site.caller, pile, trained or pile.evaluating)
         for pile in self.shared.values():
-            if pile.holder and pile.witness and not pile.witness.spent:
+            if pile.holder and pile.witness and not pile.witness.backpropagated:
                 self._report(pile.holder[1], pile, True)
 
     def _report(self, line: Line, pile: _Pile, sure: bool) -> None:
         if any((known.file, known.function) == (line.file, line.function) for _, known in self.findings):
             return
-        through = f", through `{pile.holder[0]}`" if pile.holder else ""
+        through = f", kept alive by `{pile.holder[0]}`" if pile.holder else ""
         size = sum(each.peak * each.each for each in self.piles.values())
         grows = pile.grows(self.run.iteration)
         extent = "Their number grows as training goes on." if grows else f"They take {size / 2**20:.3g} MiB or more."
         message = (
-            f"Forward passes that no backward pass reaches are run with gradients on. The graphs of {pile.peak} "
-            f"calls, made from iteration {pile.first} on, were in memory at once{through}. {extent}"
+            "This code runs forward passes with gradients enabled, but backward() is never called on them. The graphs "
+            f"of {pile.peak} calls, made from iteration {pile.first} on, were in memory at once{through}. {extent}"
         )
-        fix = "Evaluate under torch.no_grad()."
+        fix = "Run evaluation and sampling under torch.no_grad()."
         sure = sure and (grows or size >= _LARGE)
         self.report("evaluation-holds-graph", "warning" if sure else "note", line, message, fix, ("graph-held",))
 
@@ -144,10 +147,10 @@ class GraphHeld(Check):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.alive: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self.alive: weakref.WeakSet[PassRecord] = weakref.WeakSet()
         self.limit = _OLD_PASSES
         self.peak = self.level = 0  # the most graphs alive, and for how many passes in a row it has been so
-        self.released = False  # whether they have been let go, as at the end of an epoch
+        self.released = False  # whether the script has freed them, as at the end of an epoch
         self.found: tuple[Line, str, str] | None = None
 
     def on_backward_done(self, backward: Backward) -> None:
@@ -157,7 +160,7 @@ class GraphHeld(Check):
         if count >= self.limit and not self.found:
             self.limit *= 2
             self._search()
-        # A retained graph is there to be used again, and a few hundred are proof enough.
+        # Skip a graph that is retained on purpose. A few hundred graphs are evidence enough.
         if not backward.record.retained and len(self.alive) < 256:
             self.alive.add(backward.record)
 
@@ -168,11 +171,11 @@ class GraphHeld(Check):
 
     def _search(self) -> None:
         lineage = self.run.lineage
-        held: dict[str, set[Pass]] = {}
+        held: dict[str, set[PassRecord]] = {}
         makers: dict[str, tuple[str, Origin]] = {}
         for name, value in self.run.visible():
             origin = lineage.peek(value)
-            if origin and (origin.spent or not origin.site.reached):
+            if origin and (origin.backpropagated or not origin.site.reached):
                 container = name.partition("[")[0]
                 held.setdefault(container, set()).update(self._passes(value.grad_fn))
                 makers[container] = name, origin
@@ -181,26 +184,26 @@ class GraphHeld(Check):
             return
         name, origin = makers[container]
         line = origin.site.line
-        if origin.spent is None and "[" not in name:
-            fix = "Add loss.item(), or loss.detach(), instead of the tensor itself."
+        if origin.backpropagated is None and "[" not in name:
+            fix = "Add loss.item() or loss.detach() instead of the tensor itself."
         else:
-            fix = "Store tensor.detach(), or tensor.item(), instead of the tensor itself."
-            line = _insertion(name, origin.site, (origin.spent or origin).site) or origin.site.caller
+            fix = "Store tensor.detach() or tensor.item() instead of the tensor itself."
+            line = _insertion(name, origin.site, (origin.backpropagated or origin).site) or origin.site.caller
         passes = sorted(record.iteration for record in held[container])
         message = (
-            f"`{container}` holds tensors with history. By iteration {self.run.iteration} it kept the graphs of "
-            f"{len(passes)} earlier iterations ({passes[0]} to {passes[-1]}) in memory."
+            f"`{container}` holds tensors that are still attached to their graphs. By iteration {self.run.iteration}, "
+            f"it kept the graphs of {len(passes)} earlier iterations ({passes[0]} to {passes[-1]}) in memory."
         )
         self.found = line, message, fix
 
-    def _passes(self, node: Any) -> set[Pass]:
-        """The finished backward passes whose graphs hang from a node."""
+    def _passes(self, node: Any) -> set[PassRecord]:
+        """The finished backward passes whose graphs a node keeps alive."""
         found, seen, todo = set(), {node}, [node]
         while todo and len(seen) < 2000:
             node = todo.pop()
             origin = node.metadata.get(self.run.lineage.key)
-            if origin and origin.spent:
-                found.add(origin.spent)
+            if origin and origin.backpropagated:
+                found.add(origin.backpropagated)
                 continue
             parents = {parent for parent, _ in node.next_functions if parent is not None} - seen
             seen |= parents
@@ -211,4 +214,4 @@ class GraphHeld(Check):
 def _insertion(name: str, made: Site, used: Site) -> Line | None:
     """The line that fills a container: the nearest to the code that uses its items, if there are several."""
     container = name.partition("[")[0].rpartition(".")[2]
-    return source.insertion(container, (*reversed(used.lines), *reversed(made.lines))) if "[" in name else None
+    return source.nearest_insertion(container, (*reversed(used.lines), *reversed(made.lines))) if "[" in name else None

@@ -11,11 +11,12 @@ import torch
 
 from ..._torch_private import base_of, version_of
 from ..observe import graph, names, source
+from ..observe.check import Cause, Check
 from ..observe.graph import Backward
 from ..observe.ops import Op
 from ..observe.origins import Origin
-from ..observe.run import Check, Crash, Run, Update
-from ..observe.sites import Line, Site
+from ..observe.run import Run, Update
+from ..observe.sites import Line
 from ..observe.tensors import WeakTable, storage_of
 
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
@@ -36,14 +37,17 @@ class InPlaceWrite(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.writes: WeakTable[deque[_Write]] = WeakTable()
-        self.refusal: tuple[Site, tuple[object, ...], str] | None = None
 
     def on_op(self, op: Op) -> None:
         if op.name != "set data":
             for tensor in op.written:
                 # In a Sequential, the only line of the user's that belongs to a layer is the one that made it.
-                listed = op.kwargs.get("inplace") and "container.py" in op.site.through
-                self._log(tensor, self.run.made(self.run.modules()[0], op.site) if listed else op.site.line, op.name)
+                listed = op.kwargs.get("inplace") and "container.py" in op.site.torch_files
+                self._log(
+                    tensor,
+                    self.run.construction_line(self.run.modules()[0], op.site) if listed else op.site.line,
+                    op.name,
+                )
 
     def on_updated(self, update: Update, parameters: list[torch.Tensor]) -> None:
         for parameter in parameters:
@@ -66,16 +70,12 @@ class InPlaceWrite(Check):
         if op.written and refused:
             tensor = op.written[0]
             what = names.quoted(self.run.name(tensor) or self.run.name(base_of(tensor)), "a tensor")
-            self.refusal = op.site, error.args, what
-
-    def on_crash(self, crash: Crash) -> None:
-        if self.refusal and self.refusal[1] == crash.error.args:
-            site, _, what = self.refusal
             message = (
-                f"This writes in place to {what}, a leaf that requires grad or a view that autograd cannot follow."
+                f"This line changes {what} in place. Autograd does not allow that, because it is a leaf that requires "
+                "grad, or a view whose changes autograd cannot track."
             )
-            fix = "Make a new tensor (clone it first). To change a weight by hand, do so under torch.no_grad()."
-            self.report("in-place-write", "error", site.line, message, fix)
+            fix = "Clone the tensor before you change it. To change a weight by hand, do it under torch.no_grad()."
+            self.report_if_fatal(error, Cause("in-place-write", op.site.line, message, fix))
 
     def on_backward_error(self, backward: Backward, error: Exception) -> None:
         versions = _VERSIONS.search(str(error))
@@ -91,18 +91,21 @@ class InPlaceWrite(Check):
         if not candidates:
             return
         write = max(candidates, key=lambda write: write.tick)
-        what = names.quoted(source.written(write.line) or self._name(saved), "a tensor")
+        what = names.quoted(source.write_target(write.line) or self._name(saved), "a tensor")
         who = f"`{needer.op}` at {needer.site.line}" if needer else "an earlier operation"
         message = (
-            f"This changes {what} in place, after {who} saved it for the backward pass in iteration "
+            f"This line changes {what} in place, after {who} saved it for the backward pass in iteration "
             f"{self.run.iteration}. It was saved at version {expected} and is now at version {now}."
         )
         if write.op == "step":
-            fix = "Call every backward() that needs these weights before this step, or repeat the forward pass."
+            fix = (
+                "Call this step only after every backward() that needs these weights, or run the forward pass again "
+                "after the step."
+            )
         else:
             fix = (
-                "Make a new tensor instead: `a = a + b` for `a += b`, torch.where or a list and torch.stack for "
-                "`a[i] = b`, and no inplace=True. Or clone it before writing."
+                "Make a new tensor instead. Replace `a += b` by `a = a + b`, replace `a[i] = b` by torch.where or by a "
+                "list and torch.stack, and remove inplace=True. Or clone the tensor before you write to it."
             )
         self.report("in-place-write", "error", write.line, message, fix)
 
@@ -117,7 +120,7 @@ class InPlaceWrite(Check):
 
 
 def _spoiled(backward: Backward, versions: str) -> Iterator[tuple[torch.Tensor, Origin]]:
-    """The saved tensors that fail with the same versions as the backward pass did, and who saved them."""
+    """The saved tensors whose version check fails as the backward pass did, each with the origin that saved it."""
     for node, origin in backward.nodes:
         for attribute, tensors in graph.saved(node):
             try:

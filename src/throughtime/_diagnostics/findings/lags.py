@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
+from ..observe.check import Check
 from ..observe.graph import Backward
-from ..observe.ops import CELLS, RECURRENT, Op, Recurrence
-from ..observe.run import Check, Run
+from ..observe.ops import CELLS, RECURRENT, Op, recurrence
+from ..observe.run import Run
 from ..observe.sites import Line, Site
 from ..observe.trend import Trend
 
 _LEAST_STEPS = 16
-_LEAST_UPDATES = 50  # before a loss that has not fallen means anything
+_LEAST_UPDATES = 50  # a loss that has not fallen means nothing before this many updates
 _FADED = 1e-4
 
 
@@ -39,12 +40,14 @@ class FadesOverLags(Check):
         self.hooks: list[Any] = []
 
     def on_op(self, op: Op) -> None:
-        if self.run.iteration < self.due or not op.graph or op.site.managed or len(self.hooks) > 5000:
+        if self.run.iteration < self.due or not op.graph or op.site.opaque or len(self.hooks) > 5000:
             return
-        call = Recurrence.of(op) if op.name in RECURRENT else None
-        layer = self.layers.get(key := (op.site, op.origin.direct))
+        call = recurrence(op) if op.name in RECURRENT else None
+        layer = self.layers.get(key := (op.site, op.origin.own_weights))
         if layer is None:
-            layer = self.layers[key] = _Layer(self.run.made(call.weight, op.site) if call else op.site.line)
+            layer = self.layers[key] = _Layer(
+                self.run.construction_line(call.weight, op.site) if call else op.site.line
+            )
         if layer.iteration != self.run.iteration:
             layer.iteration, layer.calls, layer.norms = self.run.iteration, 0, {}
         if call is None or op.name in CELLS or call.steps == 1:
@@ -65,7 +68,10 @@ class FadesOverLags(Check):
             self.hooks.append(node.register_prehook(hook))
 
     def _probe(self, op: Op, time: int, layer: _Layer) -> None:
-        """A whole sequence in one call hides its steps, so run one row of it again, detached and without dropout."""
+        """Measure each step's gradient for a layer that runs a whole sequence in one call.
+
+        Its steps are not visible in the graph, so this runs one row of the batch again, detached and without dropout.
+        """
         x, state, weights, biases, depth, _, _, bidirectional, batch_first = op.args
         if bidirectional or x.is_meta:
             return
@@ -108,14 +114,16 @@ class FadesOverLags(Check):
             if len(norms) >= _LEAST_STEPS and norms[0] < _FADED * norms[-1]:
                 reach = sum(norm > _FADED * max(norms) for norm in norms)
                 message = (
-                    f"The gradient fades over lags. In iteration {layer.iteration} it was {norms[-1]:.3g} at the last "
-                    f"of {len(norms)} steps and {norms[0]:.3g} at the first; only {reach} steps get more than "
-                    f"{_FADED:g} of the largest. In {self.run.updates} updates the loss went {self.loss}. If the "
-                    "task depends on the early steps, that may be why."
+                    f"The gradient vanishes on its way back through time. In iteration {layer.iteration}, its norm was "
+                    f"{norms[-1]:.3g} at the last of {len(norms)} steps and {norms[0]:.3g} at the first. Only {reach} "
+                    f"steps get more than {_FADED:g} times the largest norm. In {self.run.updates} updates the loss "
+                    f"went {self.loss}. If the task depends on the early steps, this may be why the model does not "
+                    "learn."
                 )
                 fix = (
-                    "Use gated units that start out remembering (an LSTM with a high forget bias), or give earlier "
-                    "steps losses of their own. tt.gradient_flow shows the decay for each layer."
+                    "Use gated units that remember from the start, such as an LSTM whose forget gate has a high "
+                    "initial bias. Or add a loss at earlier steps. tt.gradient_flow shows how fast the gradient "
+                    "vanishes in each layer."
                 )
                 self.report("gradient-fades-over-lags", "note", layer.line, message, fix)
                 return

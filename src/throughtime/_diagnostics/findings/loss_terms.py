@@ -1,18 +1,19 @@
-"""Every term of the loss reaches some weight."""
+"""A term of the loss reaches no weight, so it trains nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..observe.check import Cause, Check
 from ..observe.graph import Backward
-from ..observe.ops import DETACHING, LEAVING
+from ..observe.ops import DETACHING, LEAVING_TORCH
 from ..observe.origins import Cut
-from ..observe.run import Cause, Check, Run
+from ..observe.run import Run
 from ..observe.sites import Line
 from ..observe.tape import Call, Value
 from ..report import Severity
 from ..trace.calls import ancestors, is_loss
-from .cut_path import describe
+from .cut_path import describe_cut
 
 _SUMS = frozenset({"add", "add_", "sub", "sub_", "rsub", "__rsub__"})
 _SCALINGS = frozenset({"mul", "mul_", "div", "div_", "neg", "mean", "sum"})
@@ -40,37 +41,38 @@ class LossTerms(Check):
             self.last_pass = self.run.lineage.tick
 
     def _explain(self, term: Value | float, added: Call) -> tuple[Cause, Severity] | None:
-        effect = f"a term that {added.line} adds to the loss is a constant. It changes the loss's value, but gives"
+        effect = (
+            f"So a term that {added.line} adds to the loss is a constant. It changes the value of the loss, but gives "
+            "no gradient to"
+        )
         here = added.line, "The term is added here."
         if not isinstance(term, Value):
-            taken = [call for call in self.run.tape.calls if call.name in LEAVING and call.inputs[0].graph]
+            taken = [call for call in self.run.tape.calls if call.name in LEAVING_TORCH and call.inputs[0].graph]
             if not any(call.site.line == added.site.line and call.inputs[0].size == 1 for call in taken):
                 return None
-            message = f"A Python number has no graph, so {effect} no weight a gradient."
+            message = f"This line turns a tensor into a Python number, which has no graph. {effect} any weight."
             return Cause("gradient-cut", added.line, message, "Add the tensor itself, without .item()."), "warning"
         calls = ancestors([term], lambda value: value.call is not None and value.call.iteration >= added.iteration - 1)
         marks = [mark for mark in ((term.call and term.call.marks) or {}).values() if isinstance(mark, Cut)]
         cuts = [cut for cut in marks if cut.made > self.last_pass and (term.learned or cut.how == "autograd.grad")]
         cut = max(cuts, key=lambda cut: cut.tick, default=None)
         weights = self.run.weights
-        trained = sum(weight.bit for weight in weights.among(cut.weights) if weight.trainers) if cut else 0
+        trained = sum(weight.bit for weight in weights.among(cut.weights) if weight.optimizers) if cut else 0
         loss = term.call is not None and is_loss(term.call.name)
         # Comparisons and counts have no derivative to lose, unless a loss is computed from them.
         if cut and trained and (cut.how in _CUTS or loss):
-            what, fix = describe(cut)
-            cause = Cause(
-                "gradient-cut", cut.line, f"{what}, so {effect} {weights.listed(trained)} no gradient.", fix, here
-            )
-            # A detached term that is subtracted, or added after its loss was computed, may correct a figure for a log.
+            what, fix = describe_cut(cut)
+            cause = Cause("gradient-cut", cut.line, f"{what}. {effect} {weights.listed(trained)}.", fix, here)
+            # A term that is subtracted, or detached only once it is complete, may just adjust a number for a log.
             late = term.call is not None and term.call.name in DETACHING
             return cause, "note" if late or "sub" in added.name else "warning"
         if loss and calls and not term.learned and term.call:
-            message = f"Neither argument of this loss comes from the model, so {effect} no weight a gradient."
-            return Cause("gradient-cut", term.call.line, message, "Give it the model's prediction.", here), "note"
+            message = f"Neither argument of this loss comes from the model. {effect} any weight."
+            return Cause("gradient-cut", term.call.line, message, "Pass it the model's prediction.", here), "note"
         return None
 
     def _overwritten(self, roots: list[Value]) -> None:
-        """A loss is computed at every step, and only the last one reaches backward()."""
+        """Find a loss that is computed at every step, of which only the last one reaches backward()."""
         live = set(ancestors(roots))
         losses = [call for call in self.run.tape.calls if is_loss(call.name) and call.outputs and call.outputs[0].graph]
         same = [call for call in losses if call.site is losses[-1].site]
@@ -78,7 +80,8 @@ class LossTerms(Check):
             shared = live & set(ancestors(same[0].inputs[:1]))
             if any(call.weights for call in shared) and self.run.iteration == 1:
                 message = f"This loss is computed {len(same)} times before backward(), and only the last one is used."
-                cause = Cause("gradient-cut", same[0].site.line, message, "Add the losses up: loss = loss + ...")
+                fix = "If every one should count, add them up: `loss = loss + ...`."
+                cause = Cause("gradient-cut", same[0].site.line, message, fix)
                 self.found.setdefault(cause.line, (cause, "note"))
 
     def on_end(self) -> None:
@@ -91,7 +94,7 @@ def _constants(roots: list[Value]) -> Iterator[tuple[Value | float, Call]]:
     todo, seen = [root for root in roots if root.size == 1], set(roots)
     while todo:
         call = todo.pop().call
-        if call is None or not call.site.direct:
+        if call is None or not call.site.by_user:
             continue
         learning = [value for value in call.inputs if value.graph]
         if call.name in _SUMS:

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from ..observe import names
+from ..observe.check import Check
 from ..observe.graph import Backward
-from ..observe.ops import CELLS, RECURRENT, Op, Recurrence
+from ..observe.ops import CELLS, RECURRENT, Op, recurrence
 from ..observe.origins import Mark
-from ..observe.run import Action, Check, Run, Update
+from ..observe.run import Action, Run, Update
 from ..observe.sites import Line, Site
 from ..observe.tensors import WeakTable
 from ..observe.weights import Weight
@@ -19,6 +20,8 @@ from ..observe.weights import Weight
 
 @dataclass
 class _Norm:
+    """A BatchNorm layer that may be frozen. `start` is its first running mean, and `drift` how far that has moved."""
+
     name: str
     line: Line
     why: str
@@ -30,7 +33,7 @@ class _Norm:
 
 
 class FrozenBatchNorm(Check):
-    """Running statistics move in a module whose weights do not."""
+    """A BatchNorm layer's running statistics change although its weights are never trained."""
 
     ops = frozenset({"batch_norm"})
 
@@ -41,7 +44,7 @@ class FrozenBatchNorm(Check):
 
     def on_op(self, op: Op) -> None:
         mean = op.kwargs.get("running_mean", op.args[1] if len(op.args) > 1 else None)
-        if mean is None or not op.kwargs.get("training") or not op.kwargs.get("momentum") or op.site.managed:
+        if mean is None or not op.kwargs.get("training") or not op.kwargs.get("momentum") or op.site.opaque:
             return
         norm = self.layers.get(mean)
         if norm is None:
@@ -69,16 +72,16 @@ class FrozenBatchNorm(Check):
         if frozen and any(parameter.requires_grad for parameter in around.parameters()) and op.origin.weights:
             return None  # only its scale and shift are fixed, in a block that learns
         if op.graph and any(
-            (weight := run.weights.table.get(p)) and weight.trainers and p.requires_grad for p in parameters
+            (weight := run.weights.table.get(p)) and weight.optimizers and p.requires_grad for p in parameters
         ):
             return None  # it is meant to learn, even if this loss does not use it
         switched = run.modes.get(layer)
         if switched and switched[1] > max((tick for _, tick in frozen), default=0):
-            line, why = switched[0].line, "This train() call reaches it too."
+            line, why = switched[0].line, "This train() call puts the frozen layers into training mode too."
         elif frozen:
-            line, why = frozen[0][0].line, "Freezing the weights does not stop that."
+            line, why = frozen[0][0].line, "Freezing the weights, as this line does, does not freeze the statistics."
         else:
-            line, why = op.site.caller, "Neither no_grad nor leaving it out of the optimizer stops that."
+            line, why = op.site.caller, "Neither no_grad nor leaving a layer out of the optimizer prevents that."
         weights = [run.weights.of(parameter) for parameter in parameters]
         return _Norm(
             run.full_name(layer), line, why, weights, mean.tolist(), not any(p.requires_grad for p in parameters)
@@ -93,9 +96,9 @@ class FrozenBatchNorm(Check):
         if moved and self.run.updates:
             norm = moved[0]
             message = (
-                f"{names.listed(norm.name for norm in moved)} never trained, but ran in training mode, so running "
-                f"statistics moved in each of {norm.calls} calls (a mean by {norm.drift:.3g} or more) and the output "
-                f"depends on the batch. {norm.why}"
+                f"BatchNorm runs in training mode in {names.listed(norm.name for norm in moved)}, whose weights are "
+                "never trained. So the output depends on the batch, and the running statistics changed in each of "
+                f"{norm.calls} calls (one mean moved by {norm.drift:.3g} or more). {norm.why}"
             )
             fix = "Call .eval() on the frozen module, again after every train() of its parent, or wrap it in tt.Frozen."
             # If it was not frozen outright and the run was cut short, its first update may have been yet to come.
@@ -105,7 +108,7 @@ class FrozenBatchNorm(Check):
 
 @dataclass(frozen=True, eq=False)
 class _NoDropout(Mark):
-    """The value passed a dropout that `eval()`, called at `site`, had turned off for a module with these weights."""
+    """The value went through a dropout that was off because of an `eval()` at `site`. `weights` are its model's."""
 
     name: str
     rate: float
@@ -124,7 +127,7 @@ class DropoutOff(Check):
 
     def on_op(self, op: Op) -> None:
         if op.name in RECURRENT:
-            call = Recurrence.of(op)
+            call = recurrence(op)
             rate, training = call.dropout, call.training
         else:
             rate, training = op.kwargs.get("p", 0), op.kwargs.get("training", True)
@@ -172,8 +175,9 @@ class DropoutOff(Check):
         for mark in [mark for mark, weights in self.pending.items() if weights & update.weights]:
             del self.pending[mark]
             message = (
-                f"Training goes on in eval mode after this: from update {self.run.updates + 1} on, the dropout of "
-                f"`{mark.name}` (p={mark.rate:g}) was off while its model's weights were updated."
+                "The model is still in eval mode when training continues after this line. From update "
+                f"{self.run.updates + 1} on, the dropout of `{mark.name}` (p={mark.rate:g}) was off while the weights "
+                "were being updated."
             )
             fix = "Call .train() when the evaluation is over. To train without dropout, set its rate to 0."
             self.report("dropout-off", "warning", mark.site.line, message, fix)

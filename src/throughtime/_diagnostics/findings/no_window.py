@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from ..._recurrence.stateful import Stateful
 from ..._recurrence.stream import Stream
+from ..observe.check import Check
 from ..observe.graph import Backward
-from ..observe.run import Check, Run
+from ..observe.run import Run
 
 _UPDATES = 3
 
 
 class NoWindow(Check):
-    """Only ever a note, since a gradient of one step may be meant. The first iterations show it."""
+    """This is only a note, because a gradient through one step may be intended. It looks at the first iterations."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -28,10 +29,14 @@ class NoWindow(Check):
             count = self.single[id(rnn)] = self.single.get(id(rnn), 0) + 1 if stream.carry.age == 1 else -2 * _UPDATES
             if count == _UPDATES:
                 message = (
-                    f"`{self.run.full_name(rnn)}` has no window, and backward() at {backward.site.line} has cut it "
-                    f"after a single step {count} times, so no gradient travels back in time."
+                    f"`{self.run.full_name(rnn)}` has no window, so each backward pass detaches its state. The "
+                    f"backward() at {backward.site.line} has come after a single time step {count} times in a row, so "
+                    "no gradient flows back in time."
                 )
                 fix = (
-                    "For an update at every step, pass window=tt.Sliding(k). Otherwise run more steps for each update."
+                    "To update at every step, pass window=tt.Sliding(k), which backpropagates through the last k "
+                    "steps. Otherwise run more steps before each backward()."
                 )
-                self.report("state-cut-every-step", "note", self.run.made(rnn, backward.site), message, fix)
+                self.report(
+                    "state-cut-every-step", "note", self.run.construction_line(rnn, backward.site), message, fix
+                )

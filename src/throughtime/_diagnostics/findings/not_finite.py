@@ -10,52 +10,34 @@ from typing import Any
 import torch
 
 from ..observe import names
+from ..observe.check import Cause, Check
 from ..observe.graph import Backward
-from ..observe.ops import Op
+from ..observe.ops import Op, name_set
 from ..observe.origins import Mark, Origin
-from ..observe.run import Cause, Check, Crash, Run, Update
+from ..observe.run import Crash, Run, Update
 from ..observe.sites import Site
 from ..report import Severity
 from ..trace import lengths, numbers
 
 _CODE = "not-finite"
-# These only move values, or hold whatever was in memory.
-_UNCHECKED = frozenset(
-    [
-        "view",
-        "view_as",
-        "reshape",
-        "transpose",
-        "permute",
-        "t",
-        "T",
-        "mT",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-        "expand_as",
-        "chunk",
-        "split",
-        "unbind",
-        "narrow",
-        "flatten",
-        "detach",
-        "data",
-        "empty",
-        "empty_like",
-        "new_empty",
-        "new",
-        "resize_",
-    ]
+# These only move values, or return uninitialised memory.
+_UNCHECKED = name_set(
+    "view view_as reshape transpose permute t T mT squeeze unsqueeze expand expand_as chunk split unbind narrow "
+    "flatten detach data empty empty_like new_empty new resize_"
 )
 _FILLING = frozenset({"masked_fill", "masked_fill_", "full", "full_like", "fill_", "__setitem__", "where", "tensor"})
-# Finite values can give these a derivative that is not.
+# The graph nodes whose derivative can be infinite or NaN for finite values.
 _STEEP = ("Sqrt", "Rsqrt", "Pow", "Log", "Div", "Reciprocal", "Acos", "Asin", "Atan", "Std", "Exp", "Xlogy", "Linalg")
 
 
 @dataclass(frozen=True, eq=False)
-class _Bad(Mark):
-    """`kind` is "mask" or "gap" for an infinity or a NaN written on purpose, "data" or "computed"."""
+class _NotFinite(Mark):
+    """The value holds a NaN or an infinity.
+
+    Attributes:
+        kind: ``"mask"`` for an infinity and ``"gap"`` for a NaN that the script wrote on purpose, ``"data"`` if it came
+            with the data, and ``"computed"`` if an operation produced it.
+    """
 
     kind: str
     cause: Cause
@@ -64,19 +46,19 @@ class _Bad(Mark):
 
     @property
     def given(self) -> bool:
-        """Whether the fault is in what is done with it."""
+        """Whether the script wrote the value on purpose. The fault then lies in how the value is used."""
         return self.kind in ("mask", "gap")
 
     @property
     def key(self) -> Hashable:
-        return _Bad
+        return _NotFinite
 
-    def merge(self, other: _Bad) -> _Bad:
+    def merge(self, other: _NotFinite) -> _NotFinite:
         return min(self, other, key=lambda mark: (mark.given, mark.tick))
 
 
 def span(tensor: torch.Tensor) -> tuple[float, float] | None:
-    """The least and the greatest element, of a tensor of real numbers that can be read."""
+    """The smallest and largest element of a floating-point tensor, or None if its elements cannot be read."""
     if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
         return None
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.element_size() == 1 or not tensor.numel():
@@ -92,20 +74,20 @@ def finite(tensor: torch.Tensor) -> bool:
 class NotFinite(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.cause: _Bad | None = None  # of the gradients that are waiting for an update
+        self.cause: _NotFinite | None = None  # of the gradients that are waiting for an update
         self.in_loss = 0  # the weights behind a loss that is not finite
-        self.first: _Bad | None = None
-        self.latest: _Bad | None = None
+        self.first: _NotFinite | None = None
+        self.latest: _NotFinite | None = None
         self.hooks: list[Any] = []
         self.explained: dict[Site, tuple[str, Cause]] = {}
         self.done = False
 
     def on_op(self, op: Op) -> None:
-        if self.done or op.name in _UNCHECKED or not op.outputs or op.site.managed:
+        if self.done or op.name in _UNCHECKED or not op.outputs or op.site.opaque:
             return
         origin = op.origin
-        known = origin.marks.get(_Bad)
-        # A write into a buffer is judged by what is written, and a slice needs no look unless it is suspect.
+        known = origin.marks.get(_NotFinite)
+        # For a write into a buffer, look only at what is written. Look at a slice only if its source is marked.
         if op.name == "__getitem__" and known is None:
             return
         written = op.name == "__setitem__" and known is None
@@ -114,34 +96,36 @@ class NotFinite(Check):
             op.call.outputs[0].span = spans[0]
         if all(math.isfinite(each[0]) and math.isfinite(each[1]) for each in spans if each):
             if known:
-                origin.marks = {key: mark for key, mark in origin.marks.items() if key is not _Bad}
-        elif not isinstance(known, _Bad) or (op.graph and self._takes_over(known, op)):
-            self.latest = self._examine(op, known if isinstance(known, _Bad) else None)
+                origin.marks = {key: mark for key, mark in origin.marks.items() if key is not _NotFinite}
+        elif not isinstance(known, _NotFinite) or (op.graph and self._takes_over(known, op)):
+            self.latest = self._examine(op, known if isinstance(known, _NotFinite) else None)
             origin.mark(self.latest)
 
     @staticmethod
-    def _takes_over(known: _Bad, op: Op) -> bool:
+    def _takes_over(known: _NotFinite, op: Op) -> bool:
         """A deliberate infinity, as in an attention mask, is harmless until it becomes NaN."""
         return (known.kind == "mask" and bool(op.outputs[0].isnan().any())) or known.kind == "gap"
 
-    def _examine(self, op: Op, known: _Bad | None) -> _Bad:
+    def _examine(self, op: Op, known: _NotFinite | None) -> _NotFinite:
         if op.site not in self.explained:
             self.explained[op.site] = self._explain(op, known)
-        return _Bad(op.site, *self.explained[op.site], self.run.iteration, op.origin.tick)
+        return _NotFinite(op.site, *self.explained[op.site], self.run.iteration, op.origin.tick)
 
-    def _explain(self, op: Op, known: _Bad | None) -> tuple[str, Cause]:
+    def _explain(self, op: Op, known: _NotFinite | None) -> tuple[str, Cause]:
         nan, call, line = bool(op.outputs[0].isnan().any()), op.call, op.site.line
         what = "NaN" if nan else "infinity"
         inputs = [tensor for tensor in op.inputs if not any(tensor is target for target in op.written)]
         bad = [tensor for tensor in inputs if not finite(tensor)]
         if known:
-            why = (
-                "all of a row is masked" if known.kind == "mask" and "softmax" in op.name else "its input is not finite"
-            )
-            other = known.cause.line, "The value is put there here."
-            return "computed", Cause(_CODE, line, f"`{op.name}` gives {what} because {why}.", numbers.RANGE_FIX, other)
+            masked = known.kind == "mask" and "softmax" in op.name
+            why = "every entry of a row is masked" if masked else "its input contains NaN or infinity"
+            other = known.cause.line, "The value that is not finite is written here."
+            fix = "Replace those input values before this line. Masking the result does not help: 0 times NaN is NaN."
+            if masked:
+                fix = "Leave at least one entry of each row unmasked, or mask with a large negative number, not -inf."
+            return "computed", Cause(_CODE, line, f"`{op.name}` gives {what} because {why}.", fix, other)
         if op.name in _FILLING and not bad and not (nan and op.name == "tensor"):
-            message = f"`{op.name}` puts a value here that is not finite."
+            message = f"`{op.name}` writes a value here that is not finite."
             return "gap" if nan else "mask", Cause(_CODE, line, message, numbers.RANGE_FIX)
         if call is None or any(isinstance(tensor, torch.nn.Parameter) for tensor in bad):
             return "computed", Cause(
@@ -155,13 +139,13 @@ class NotFinite(Check):
     def on_backward(self, backward: Backward) -> None:
         if self.done:
             return
-        bad, self.in_loss = backward.loss.marks.get(_Bad), 0
-        if isinstance(bad, _Bad) and not all(map(finite, backward.roots)):
+        bad, self.in_loss = backward.loss.marks.get(_NotFinite), 0
+        if isinstance(bad, _NotFinite) and not all(map(finite, backward.roots)):
             self.cause, self.first, self.in_loss = bad, self.first or bad, backward.weights
             return
         # A NaN that is masked out of the loss still comes back through the derivative of what made it.
         suspects = backward.fresh if self.latest else []
-        masked = [(origin, mark) for origin in suspects for mark in origin.marked(_Bad) if not mark.given]
+        masked = [(origin, mark) for origin in suspects for mark in origin.marked(_NotFinite) if not mark.given]
         self.cause = None
         for origin, mark in sorted(masked, key=lambda item: item[0].tick)[:1]:
             self.cause = (
@@ -174,9 +158,11 @@ class NotFinite(Check):
     def _watch(self, origin: Origin) -> Any:
         def hook(given: tuple[torch.Tensor | None, ...], received: tuple[torch.Tensor | None, ...]) -> None:
             if self.cause is None and not _all_finite(given) and _all_finite(received):
-                message = f"The value of `{origin.op}` is finite but its derivative is not, as that of sqrt at 0."
+                message = (
+                    f"The result of `{origin.op}` is finite, but its derivative is not, as happens with sqrt at 0."
+                )
                 cause = Cause(_CODE, origin.site.line, message, numbers.RANGE_FIX)
-                self.cause = _Bad(origin.site, "computed", cause, self.run.iteration, origin.tick)
+                self.cause = _NotFinite(origin.site, "computed", cause, self.run.iteration, origin.tick)
 
         return hook
 
@@ -193,25 +179,27 @@ class NotFinite(Check):
             return
         spoiled = [w for w in self.run.weights.among(update.weights) if w.grad is not None and not finite(w.grad)]
         if spoiled:
-            effect = f"Update {self.run.updates + 1} spread it to {names.listed(weight.name for weight in spoiled)}."
+            listed = names.listed(weight.name for weight in spoiled)
+            effect = f"Update {self.run.updates + 1} then spread it to {listed}."
             self._report(self.cause, "warning", effect)
         elif self.in_loss & update.weights:
-            self._report(self.cause, "warning", f"It reached the loss, which update {self.run.updates + 1} followed.")
+            effect = f"It reached the loss that update {self.run.updates + 1} was computed from."
+            self._report(self.cause, "warning", effect)
 
     def on_crash(self, crash: Crash) -> None:
         cause = self.cause or self.latest
         recent = cause is not None and not cause.given and cause.iteration >= self.run.iteration - 1
         about = any(word in str(crash.error).lower() for word in ("nan", "finite", "invalid values", "between 0 and 1"))
         if cause and recent and about and not self.done:
-            self._report(cause, "error", f"The run then failed at {crash.site.line}.")
+            self._report(cause, "error", f"The script then failed at {crash.site.line}.")
 
     def on_end(self) -> None:
         if self.first and not self.done:
             self._report(self.first, "note", "It reached the loss, but no update used it.")
 
-    def _report(self, bad: _Bad, severity: Severity, effect: str) -> None:
+    def _report(self, bad: _NotFinite, severity: Severity, effect: str) -> None:
         self.done = True
-        message = f"{bad.cause.message} That was the first NaN or infinity, in iteration {bad.iteration}. {effect}"
+        message = f"{bad.cause.message} The NaN or infinity first appeared in iteration {bad.iteration}. {effect}"
         self.add(replace(bad.cause, message=message), severity, ("gradient-fades-over-lags", "weight-unused"))
 
 

@@ -9,15 +9,18 @@ from typing import Any
 import torch
 
 from ..observe import names
+from ..observe.check import VANISHING_OR_EXPLODING, Check
 from ..observe.graph import Backward
 from ..observe.ops import Op
 from ..observe.origins import Cut, Mark, Origin
-from ..observe.run import Check, Run
+from ..observe.run import Run
 from ..observe.sites import Site
 from ..observe.trend import Trend
 
-_CONSEQUENCES = ("gradient-fades-over-updates", "gradient-fades-over-lags", "gradient-explodes", "units-saturated")
-_EACH_STEP = "Give each step's output its own gradient: stack the outputs, and use tt.inject."
+_EACH_STEP = (
+    "Give each step's output its own gradient: stack the outputs, and pass them to tt.inject with a gradient of the "
+    "same shape."
+)
 _REDUCING = ("SumBackward", "MeanBackward", "NegBackward", "DivBackward")
 _LIKELIHOODS = frozenset({"log", "log_softmax", "logsumexp", "cross_entropy", "binary_cross_entropy_with_logits"})
 
@@ -33,7 +36,15 @@ class _Summed(Mark):
 
 @dataclass
 class _Injection:
-    """The gradients given at one site. `implied` says that they are a factor in the loss, and may be mere weights."""
+    """The outside gradients that were given at one site.
+
+    Attributes:
+        implied: They are constant factors in the loss, as in ``(y * g).sum()``, and so may just be loss weights.
+        rises: How many of them had a larger norm than the one before.
+        last_step_only: How many were computed from all the steps, but given to one.
+        all_left: How many were given to one step, after the outputs of all had been converted to NumPy or Python.
+        final_row_only: How many were zero at every step but the last.
+    """
 
     name: str
     implied: bool
@@ -80,26 +91,26 @@ class OutsideGradient(Check):
         while top is not None and top.name().startswith(_REDUCING):
             top = top.next_functions[0][0]
         made = top.metadata.get(key) if top is not None and top.name() == "MulBackward0" else None
-        if made and not made.spent and not made.site.managed and not any(map(_is_likelihood, backward.fresh)):
+        if made and not made.backpropagated and not made.site.opaque and not any(map(_is_likelihood, backward.fresh)):
             factor, output = _constant_factor(top)
             if factor is not None and factor.numel() > 1:
                 yield made.site, factor, output.metadata.get(key) or made, True
 
     def on_backward(self, backward: Backward) -> None:
-        if not backward.accumulates or backward.site.managed:
+        if not backward.accumulates or backward.site.opaque:
             return
         for site, gradient, output, implied in self._given(backward):
             seen = self.injections.get(site)
             if seen is None:
-                name = names.quoted(self.run.name(gradient), "given here")
+                name = names.quoted(self.run.name(gradient), "in this line")
                 seen = self.injections[site] = _Injection(name, implied)
             norm = gradient.detach().float().norm().item()
             seen.rises += bool(seen.norm.count and norm > seen.norm.late[-1])
             seen.norm.add(norm)
-            if output.looped and not backward.stale:  # or else each step may be getting a pass of its own
+            if output.reused_weights and not backward.stale:  # or else each step may be getting a pass of its own
                 seen.all_left += not implied and any(
                     cut.source is output.site and cut.shape == gradient.shape and cut.made > self.run.last_backward
-                    for cut, count in self.run.lineage.left.values()
+                    for cut, count in self.run.lineage.left_torch.values()
                     if count > 1 and len(backward.roots) == 1
                 )
                 seen.last_step_only += self._gathered(gradient, output, backward)
@@ -127,30 +138,35 @@ class OutsideGradient(Check):
             count, faults, fixes = seen.norm.count, [], []
             if seen.grows:
                 faults.append(f"keeps growing: its norm went {seen.norm} in {count} backward passes")
-                fixes.append("Compute it from the current sequence alone: empty whatever collects it at each update.")
+                fixes.append(
+                    "Compute it from the current sequence alone. If a list or a sum collects it, empty that at each "
+                    "update."
+                )
             if seen.last_step_only > count / 2:
-                faults.append("is gathered from all the steps, but given to the output of only one")
+                faults.append("is based on the outputs of all the time steps, but is given to only one of them")
                 fixes.append(_EACH_STEP)
+            given = f"gradient {seen.name}, which you compute outside autograd,"
             if faults:
                 message = (
-                    f"The outside gradient {seen.name} {', and '.join(faults)}. That can drive the units into "
-                    "saturation, where the weights' gradient fades over updates; it is not a matter of long lags."
+                    f"The {given} {'. It also '.join(faults)}. That can saturate the units, so that the gradient of "
+                    "the weights shrinks from update to update. A longer window will not help."
                 )
-                self.report("outside-gradient", "warning", site.line, message, " ".join(fixes), _CONSEQUENCES)
+                self.report("outside-gradient", "warning", site.line, message, " ".join(fixes), VANISHING_OR_EXPLODING)
             elif seen.all_left > count / 2:
                 message = (
-                    f"The outputs of all the steps are taken out of torch, but the outside gradient {seen.name} is "
+                    f"The outputs of all the time steps are converted to NumPy or Python values, but the {given} is "
                     "given to only one of them."
                 )
                 self.report("outside-gradient", "note", site.line, message, _EACH_STEP)
             elif seen.final_row_only == count:
-                message = f"In all {count} passes the outside gradient {seen.name} is zero for every step but the last."
-                self.report("outside-gradient", "note", site.line, message, "If every output matters, fill them all.")
+                message = f"In all {count} backward passes, the {given} is zero for every step but the last."
+                fix = "If the output of every step matters, fill in the gradient of every step."
+                self.report("outside-gradient", "note", site.line, message, fix)
 
 
 def _is_likelihood(origin: Origin) -> bool:
-    """What multiplies a log-probability is a return, and that is meant to grow."""
-    return origin.op in _LIKELIHOODS or "normal.py" in origin.site.through
+    """Whether an operation computes a log-probability. Its factor is then a reward, which is meant to grow."""
+    return origin.op in _LIKELIHOODS or "normal.py" in origin.site.torch_files
 
 
 def _constant_factor(node: Any) -> tuple[torch.Tensor | None, Any]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from ..observe.check import Cause, Check
 from ..observe.graph import Backward
-from ..observe.ops import RECURRENT, Op, Recurrence
-from ..observe.run import Cause, Check, Run, Update
+from ..observe.ops import RECURRENT, Op, recurrence
+from ..observe.run import Run, Update
 from ..observe.sites import Line, Site
 from ..observe.trend import Trend
 from ..observe.weights import gradient_norm
@@ -19,6 +20,12 @@ _CONSEQUENCES = ("gradient-fades-over-lags", "weight-unused")
 
 @dataclass
 class _Units:
+    """The activation function or recurrent layer at one site.
+
+    Attributes:
+        share: The fraction of its outputs that were saturated at the last look. `saturated` follows it over the run.
+    """
+
     line: Line
     op: str
     weights: int
@@ -45,7 +52,7 @@ class Saturation(Check):
         self.outside: Line | None = None  # where an outside gradient is given; its norm then stands for the loss
 
     def on_op(self, op: Op) -> None:
-        if not op.graph or op.site.managed:
+        if not op.graph or op.site.opaque:
             return
         units = self.units.get(op.site)
         if units is None:
@@ -55,7 +62,7 @@ class Saturation(Check):
                 units.saturated.add(units.share)
             units.iteration, units.calls, units.before = self.run.iteration, 0, units.calls
         units.calls += 1
-        # Late steps saturate first. Look at a call numbered by a power of two, the last that is likely to come.
+        # Late steps saturate first, so look at a late one: the last call whose number is likely to be a power of two.
         if units.calls & (units.calls - 1) or 2 * units.calls <= units.before:
             return
         if op.outputs[0].is_meta or not op.outputs[0].numel():
@@ -64,13 +71,14 @@ class Saturation(Check):
         if op.name == "sigmoid":
             y = 2 * y - 1
         pinned = y.abs() > 0.99
-        # In an LSTM a closed output gate gives 0, and a single write to the cell tanh(1). All small is no sign of it.
+        # A saturated LSTM also puts out 0 (a closed output gate) and tanh(1) (a cell that was written once). But
+        # outputs that are all small are no sign of saturation.
         if op.name.startswith("lstm") and y.abs().max() > 0.7:
             pinned |= (y.abs() < 1e-3) | ((y.abs() - math.tanh(1)).abs() < 2e-3)
-        units.recurrent |= op.name in RECURRENT or bool(op.origin.looped)
+        units.recurrent |= op.name in RECURRENT or bool(op.origin.reused_weights)
         units.share = pinned.float().mean().item()
         if units.saturated.count == 0 and op.name in RECURRENT:
-            x = Recurrence.of(op).x.detach().float()
+            x = recurrence(op).x.detach().float()
             units.largest_input, units.width, units.input_norm = (
                 x.abs().max().item(),
                 x.shape[-1],
@@ -86,7 +94,7 @@ class Saturation(Check):
             self.outside = backward.site.line if backward.outside is not None else None
 
     def on_update(self, update: Update) -> None:
-        self.optimizer = (update.trainer and update.trainer.line) or update.site.line
+        self.optimizer = (update.optimizer and update.optimizer.line) or update.site.line
         behind = 0
         for units in self.units.values():
             behind |= units.weights if units.saturated.count < 5 or units.share > 0.5 else 0
@@ -99,16 +107,14 @@ class Saturation(Check):
         if norm.count < 8 or loss.count < 8 or not loss.early[0] > 0 or not self.optimizer:
             return
         # A model that has solved its task saturates too, but its loss falls as far as its gradient does.
-        left = loss.end / (min(loss.early[0], loss.start) if loss.start > 0 else loss.early[0])
+        left = loss.end / (min(loss.early[0], loss.start) if loss.start > 0 else loss.early[0])  # the loss's share
         dead = left > 0.01 and norm.end <= 1e-3 * norm.early[0] * min(left, 1)
         dead |= self.outside is not None and left > 0.3 and norm.end <= 1e-2 * max(norm.early)
-        start, push = (
-            max(norm.early) if dead else norm.early[0],
-            "the outside gradient's" if self.outside else "the loss",
-        )
+        start = max(norm.early) if dead else norm.early[0]
+        push = "The norm of the outside gradient" if self.outside else "The loss"
         figures = (
-            f"Over {self.run.updates} updates the norm of the weights' gradient went from {start:.3g} to "
-            f"{norm.end:.3g}, and {push} from {loss.early[0]:.3g} to {loss.end:.3g}."
+            f"Over {self.run.updates} updates, the norm of the weights' gradient went from {start:.3g} to "
+            f"{norm.end:.3g}. {push} went from {loss.early[0]:.3g} to {loss.end:.3g}."
         )
         reached = [units for site, units in self.units.items() if site.reached and units.saturated.count >= 8]
         for units in sorted(reached, key=lambda units: -units.saturated.end):
@@ -120,20 +126,26 @@ class Saturation(Check):
                 self.add(cause, "warning" if sure else "note", _CONSEQUENCES)
                 return
         if dead and self.outside:
-            message = f"The outside gradient stays large, but less and less of it reaches the weights. {figures}"
+            message = (
+                "The gradient that you compute outside autograd stays large, but less and less of it reaches the "
+                f"weights. {figures}"
+            )
             self.report("gradient-fades-over-updates", "warning", self.outside, message, _SLOWER, _CONSEQUENCES)
 
     def _explain(self, units: _Units, optimizer: Line, figures: str, dead: bool) -> Cause:
         share, norm = units.saturated, self.norm
         code = "gradient-fades-over-updates" if dead or norm.end < 0.5 * norm.early[0] else "units-saturated"
         if share.end >= 0.2:
-            pinned = f"{share.end:.0%} of the outputs of `{units.op}` at {units.line} are pinned at their limits"
-            figures = f"{pinned}, where the derivative is zero. {figures}"
-        figures += " This is a matter of updates, not of lags: a longer window will not help."
+            pinned = (
+                f"{share.end:.0%} of the outputs of `{units.op}` at {units.line} are stuck at the limits of their range"
+            )
+            figures = f"{pinned}, where the derivative is almost zero. {figures}"
+        figures += " The length of the sequences is not the cause, so a longer window will not help."
         wide = units.width >= 1000 and units.input_norm > 10
         scaling = (
-            f"Scale the inputs down: each step has {units.width} of them, with a norm of {units.input_norm:.3g}, so "
-            "even small weights saturate the gates. Standardise them and divide by the root of their number."
+            f"Scale the inputs down. Each step has {units.width} input features, with a norm of "
+            f"{units.input_norm:.3g}, so even small weights saturate the gates. Standardise the features, and divide "
+            "them by the square root of their number."
         )
         if share.early[0] > 0.6:
             large = units.largest_input > 10

@@ -1,4 +1,4 @@
-"""A tensor shares its memory with a NumPy array, which changes before the backward pass. Nothing is raised."""
+"""A tensor shares its memory with a NumPy array that changes before the backward pass. PyTorch raises no error."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from dataclasses import dataclass
 import torch
 
 from ..observe import names
+from ..observe.check import Check
 from ..observe.graph import Backward, saved
 from ..observe.ops import Op
 from ..observe.origins import Origin
-from ..observe.run import Check, Run
+from ..observe.run import Run
 from ..observe.sites import Line, Site
 from ..observe.tensors import storage_of
 
-_ITERATIONS = 2  # in which each line is watched
-_LARGEST = 1 << 18  # elements
+_ITERATIONS = 2  # each site is watched for this many iterations
+_LARGEST = 1 << 18  # the most elements in a tensor that is watched
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class SharedArray(Check):
                 if op.site not in self.names:
                     self.names[op.site] = self.run.name(tensor)
                 layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-                line = known.site.line if known and known.site.direct else op.site.caller
+                line = known.site.line if known and known.site.by_user else op.site.caller
                 self.reads[op.origin] = _Read(line, self.names[op.site], address, layout, _digest(tensor))
                 return
 
@@ -61,14 +62,15 @@ class SharedArray(Check):
         ]
 
     def on_backward_done(self, backward: Backward) -> None:
-        """Had torch made the write, the pass would have raised."""
+        """Report only now. If torch itself had changed the tensor, the backward pass would have raised an error."""
         for read, origin in self.changed[:1]:
             message = (
-                f"{names.quoted(read.name, 'a tensor here')} shares its memory with an array, which changed after "
-                f"`{origin.op}` at {origin.site.line} saved it for the backward pass in iteration "
-                f"{self.run.iteration}. Autograd does not see that, so the gradient is computed from the new values."
+                f"{names.quoted(read.name, 'a tensor in this line')} shares its memory with a NumPy array. The array "
+                f"changed after `{origin.op}` at {origin.site.line} saved the tensor for the backward pass in "
+                f"iteration {self.run.iteration}. Autograd cannot see that, so it computes a wrong gradient from the "
+                "new values."
             )
-            fix = "Copy the array with torch.tensor(array); from_numpy and as_tensor do not."
+            fix = "Use torch.tensor(array), which makes a copy. torch.from_numpy and torch.as_tensor do not."
             self.report("in-place-write", "warning", read.line, message, fix)
         self.changed = []
 

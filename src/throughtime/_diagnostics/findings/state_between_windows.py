@@ -1,13 +1,14 @@
-"""A layer that runs whole windows starts each one blank, although they seem to continue one another."""
+"""A layer starts each call from a new state, although each call's input seems to continue the previous one."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from ..._torch_private import base_of
-from ..observe.ops import CELLS, DETACHING, FACTORIES, RECURRENT, Op, Recurrence
+from ..observe.check import Check
+from ..observe.ops import CELLS, DETACHING, FACTORIES, RECURRENT, Op, recurrence
 from ..observe.origins import Origin
-from ..observe.run import Check, Run
+from ..observe.run import Run
 from ..observe.sites import Line, Site
 from .state_flow import restart_line
 
@@ -16,6 +17,14 @@ _WINDOWS = 3
 
 @dataclass
 class _Layer:
+    """The calls of a recurrent layer at one site.
+
+    Attributes:
+        consecutive: How many inputs began, in memory, where the previous one ended.
+        dropped: How often the returned state was detached and then not used.
+        carried: Whether the layer has ever been given a real state, which clears it.
+    """
+
     state: tuple[int, ...] | None = None  # its shape, if that tells it from the output
     start: Origin | None = None
     follows: int = 0  # the address at which the next window of the same tensor would begin
@@ -27,7 +36,7 @@ class _Layer:
 
 
 class StateBetweenWindows(Check):
-    """Only ever a note, since training on independent windows is common."""
+    """This is only a note, because training on independent windows is common."""
 
     ops = (RECURRENT - CELLS) | DETACHING
 
@@ -41,8 +50,8 @@ class StateBetweenWindows(Check):
             if layer and op.inputs[0].shape == layer.state:
                 layer.detached = op.origin
             return
-        call = Recurrence.of(op)
-        if not op.graph or op.site.managed or call.time is None or call.steps == 1:
+        call = recurrence(op)
+        if not op.graph or op.site.opaque or call.time is None or call.steps == 1:
             return
         layer, known = self.layers.setdefault(op.site, _Layer()), op.source(call.state[0])
         layer.carried |= known is None or known.op not in FACTORIES | DETACHING or bool(known.marks)
@@ -53,7 +62,7 @@ class StateBetweenWindows(Check):
         along_time = piece and whole.stride(call.time) == x.stride(call.time)
         layer.consecutive += along_time and x.data_ptr() == layer.follows
         layer.follows = x.data_ptr() + call.steps * x.stride(call.time) * x.element_size()
-        layer.dropped += layer.detached is not None and layer.detached.user is None
+        layer.dropped += layer.detached is not None and layer.detached.first_reader is None
         if layer.line is None and max(layer.consecutive, layer.dropped) >= _WINDOWS:
             layer.line = restart_line(self.run, op.site, state, known if known is not layer.start else None)
         layer.start, layer.detached = known, None
@@ -63,9 +72,12 @@ class StateBetweenWindows(Check):
         for site, layer in self.layers.items():
             if layer.line and site.reached and not layer.carried:
                 if layer.dropped >= _WINDOWS:
-                    evidence = f"{layer.dropped} times the state that it returned was detached, and then never used"
+                    evidence = f"the state that it returned was detached {layer.dropped} times and then never used"
                 else:
-                    evidence = f"{layer.consecutive} of its inputs continued the one before"
-                message = f"The layer at {site.line} starts every window from a blank state, although {evidence}."
-                fix = "If it should remember across windows, pass it the last state, detached, or use tt.Stateful."
+                    evidence = f"{layer.consecutive} of its inputs continued the previous input"
+                message = f"The layer at {site.line} starts every call from a new state, although {evidence}."
+                fix = (
+                    "If it should remember from one call to the next, pass it the detached state of the previous call, "
+                    "or use tt.Stateful."
+                )
                 self.report("state-not-passed", "note", layer.line, message, fix)

@@ -1,4 +1,4 @@
-"""A `Stateful`'s stream is moved by calls that are no part of it: validation, or an optimizer's closure."""
+"""The state that a `Stateful` carries through training is changed by validation, or by an optimizer's closure."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ..observe.check import Cause, Check
 from ..observe.ops import Op
-from ..observe.run import Cause, Check, Run, StreamEvent
+from ..observe.run import Run, StreamEvent
 from ..observe.sites import Line, Site
 from ..observe.tensors import WeakTable
 from ..trace.calls import is_loss
 
-_FRESH = "Validate in `with tt.fresh(model):`, which starts from a blank state and restores the training stream."
+_FRESH = (
+    "Validate inside `with tt.fresh(model):`. That starts from the initial state, and restores the training state "
+    "afterwards."
+)
 
 
 @dataclass
@@ -21,12 +25,13 @@ class _Last:
     """The last call of one Stateful.
 
     Attributes:
-        stream: The one that it left. After ordinary training only its id is kept, for it holds a graph.
-        evaluating: It ran in eval mode.
-        scored: A loss has since been computed without gradients.
+        stream: The stream object that the call left. After ordinary training this is only its id, because the object
+            holds a graph.
+        evaluating: Whether it ran in eval mode.
         closure: Which call of an optimizer's closure it was part of, or 0.
         block: The line that turned gradients off.
-        inherited: It is one of a run of calls that went on from the training stream.
+        inherited: Whether it started from the state that training left, directly or through calls like itself.
+        scored: Whether a loss has since been computed without gradients.
     """
 
     site: Site
@@ -46,7 +51,7 @@ class StreamMoved(Check):
         self.closure = 0
         self.inherited = False
 
-    def on_step(self, evaluation: int) -> None:
+    def on_closure(self, evaluation: int) -> None:
         self.closure = evaluation
         for last in self.last.values() if not evaluation else ():
             if last.closure and last.training:
@@ -71,15 +76,20 @@ class StreamMoved(Check):
             return
         if goes_on and 0 < last.closure < self.closure:
             message = (
-                "The optimizer calls its closure several times in one step, and each call moves the stream of "
-                f"`{self.run.full_name(rnn)}` on. So the same input starts from another state each time."
+                "The optimizer calls its closure several times in one step, and each call advances the state of "
+                f"`{self.run.full_name(rnn)}`. So the same input starts from a different state each time."
             )
-            fix = "Run the closure's forward pass in `with tt.branch(model):`, and move the stream once after the step."
+            fix = (
+                "Run the closure's forward pass inside `with tt.branch(model):`. After the step, run the input once "
+                "more to advance the state."
+            )
             self.report("stream-moved", "warning", site.caller, message, fix)
         elif not last.training and self.run.updates and _validates(last, goes_on):
-            effect = f"training at {site.caller} goes on from the state that it leaves"
-            effect = effect if goes_on else "starts from the state that training has left"
-            message = f"This validation moves the stream of `{self.run.full_name(rnn)}`, and {effect}."
+            effect = f"Training at {site.caller} then continues from the state that validation left."
+            effect = effect if goes_on else "It also starts from the state that training left."
+            message = (
+                f"This validation changes the state that `{self.run.full_name(rnn)}` carries between calls. {effect}"
+            )
             other = last.block, "The validation begins here."
             self.add(Cause("stream-moved", last.site.caller, message, _FRESH, other, sure=goes_on))
 
@@ -88,7 +98,7 @@ class StreamMoved(Check):
 
 
 def _validates(last: _Last, goes_on: bool) -> bool:
-    """Steps from a blank state that nothing scores are a burn-in, and training is meant to go on from them."""
+    """Whether the last call was validation. Calls from the initial state that reach no loss are a burn-in instead."""
     return (last.scored and goes_on) or (last.inherited and (last.scored or last.evaluating))
 
 

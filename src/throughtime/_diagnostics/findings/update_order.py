@@ -1,4 +1,4 @@
-"""Zeroing, backward and the step, in the wrong order or missing."""
+"""`zero_grad()`, `backward()` and `step()` are in the wrong order, or one of them is missing."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..observe.check import VANISHING_OR_EXPLODING, Check
 from ..observe.graph import Backward
 from ..observe.ops import Op
-from ..observe.run import Action, Check, Run, Update
+from ..observe.run import Action, Run, Update
 from ..observe.sites import Site
 from ..observe.weights import Weight
 from ..report import Severity
-
-_HEALTH = ("gradient-explodes", "gradient-fades-over-updates", "units-saturated", "gradient-fades-over-lags")
 
 
 def _holds_gradient(weight: Weight) -> bool:
@@ -28,8 +27,8 @@ class NeverZeroed(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.used = 0  # weights whose gradient a step has used, and that nobody has cleared since
-        self.added: dict[int, Site] = {}
-        self.cleared: dict[int, Site] = {}
+        self.added: dict[int, Site] = {}  # by a weight's bit, the backward pass that added to its used gradient
+        self.cleared: dict[int, Site] = {}  # by a weight's bit, where its gradient was last zeroed
         self.repeats: Counter[Site] = Counter()
         self.found: list[tuple[int, Site, str]] = []
 
@@ -60,7 +59,7 @@ class NeverZeroed(Check):
             )
             self.found.append((first, self.added[first], message))
         self.added = {bit: site for bit, site in self.added.items() if not bit & update.weights}
-        self.used |= sum(w.bit for w in weights.among(update.weights) if w.lasting or update.trainer is None)
+        self.used |= sum(w.bit for w in weights.among(update.weights) if w.persistent or update.optimizer is None)
 
     def on_end(self) -> None:
         for bit, backward, message in self.found:
@@ -71,8 +70,11 @@ class NeverZeroed(Check):
                 and rare.line not in backward.lines
                 and rare.line.function in {line.function for line in backward.lines}
             ):
-                line, fix = rare.line, "Move this into the loop that steps, so that it runs once per update."
-            self.report("never-zeroed", "warning", line, message, fix, _HEALTH)
+                line, fix = (
+                    rare.line,
+                    "Move this line into the loop that calls step(), so that it runs once per update.",
+                )
+            self.report("never-zeroed", "warning", line, message, fix, VANISHING_OR_EXPLODING)
 
 
 @dataclass
@@ -82,10 +84,10 @@ class _Passes:
     weights: int = 0
     pending: int = 0  # weights whose gradient from here no step has used yet, and nothing has looked at
     count: int = 0
-    lost: int = 0
-    wiper: Site | None = None
-    lost_at: int = -1  # the number of updates at the latest loss
-    gaps: int = 0  # between how many pairs of updates a pass was lost
+    lost: int = 0  # how many of them had their gradients zeroed unused
+    wiper: Site | None = None  # where that last happened
+    lost_at: int = -1  # how many updates there had been by then
+    gaps: int = 0  # in how many of the intervals between updates it happened
     steps: Counter[Site] = field(default_factory=Counter)  # the later updates of its weights
 
 
@@ -105,12 +107,12 @@ class GradientDiscarded(Check):
         if not backward.accumulates:
             return
         weights = list(self.run.weights.among(backward.weights))
-        held = sum(weight.bit for weight in weights if weight.trainers)
+        held = sum(weight.bit for weight in weights if weight.optimizers)
         self.fresh |= held
         passes = self.passes.setdefault(backward.site, _Passes())
         passes.count += 1
         # A pass that also gives an input its gradient may be there for that alone.
-        if held and len(backward.leaves) <= sum(weight.lasting for weight in weights):
+        if held and len(backward.leaves) <= sum(weight.persistent for weight in weights):
             passes.weights = passes.pending = held
 
     def on_gradient(self, weight: Weight, action: Action, site: Site) -> None:
@@ -120,7 +122,7 @@ class GradientDiscarded(Check):
         for passes in self.passes.values():
             if not passes.pending & weight.bit or action == "clip":
                 continue
-            # Whoever looks at a gradient, as a GradScaler does, may have a reason to drop it.
+            # Code that reads a gradient before zeroing it, as a GradScaler does, may have a reason to drop it.
             passes.pending = passes.pending & ~weight.bit if action == "clear" else 0
             if action == "clear" and not passes.pending:
                 passes.gaps += passes.lost_at != self.run.updates
@@ -139,14 +141,15 @@ class GradientDiscarded(Check):
         weights = self.run.weights
         if wiped and not self.fresh & update.weights and not any(map(_holds_gradient, weights.among(update.weights))):
             self.empty_steps[update.site, wiped[0]] += 1
-            if update.trainer and self.empty_steps[update.site, wiped[0]] > update.trainer.steps / 2:
+            if update.optimizer and self.empty_steps[update.site, wiped[0]] > update.optimizer.steps / 2:
                 line = update.site.line if update.site in self.early else wiped[0].apart_from(update.site)[0]
                 message = (
                     f"The gradients are zeroed at {wiped[0].line}, after backward() and before the step at "
-                    f"{update.site.line}, which finds none. {weights.listed(update.weights)} learn nothing."
+                    f"{update.site.line}. So the step has no gradients to use, and {weights.listed(update.weights)} "
+                    "cannot learn."
                 )
                 fix = "Use the order zero_grad(), backward(), step()."
-                self.report("gradient-discarded", "warning", line, message, fix, _HEALTH)
+                self.report("gradient-discarded", "warning", line, message, fix, VANISHING_OR_EXPLODING)
         self.fresh &= ~update.weights
 
     def on_end(self) -> None:
@@ -155,31 +158,33 @@ class GradientDiscarded(Check):
                 continue
             weights = self.run.weights
             message = (
-                f"Gradients that no step has used are zeroed at {passes.wiper.line}: {passes.lost} of the "
-                f"{passes.count} backward passes at {site.line} were lost to {weights.listed(passes.weights)}."
+                f"The gradients are zeroed at {passes.wiper.line} before any step has used them. So {passes.lost} of "
+                f"the {passes.count} backward passes at {site.line} had no effect on {weights.listed(passes.weights)}."
             )
             if not any(weight.trained for weight in weights.among(passes.weights)):
                 fix = "Call optimizer.step() after this backward pass."
-                self.report("gradient-discarded", "warning", site.line, message, fix, _HEALTH)
+                self.report("gradient-discarded", "warning", site.line, message, fix, VANISHING_OR_EXPLODING)
             elif passes.lost < passes.count or passes.gaps > 1:  # otherwise a warm-up, or a study of the trained model
                 # Skipped steps and a trial pass for each new model lose passes too, but not ahead of every step.
                 steps = passes.count - passes.lost or min(passes.steps.values(), default=0)
                 regular = passes.gaps >= 0.75 * steps
-                fix = "Zero the gradients only after a step, not between the passes that it sums."
+                fix = (
+                    "Zero the gradients only after a step, not between the backward passes that the step should add up."
+                )
                 self.report("gradient-discarded", "warning" if regular else "note", passes.wiper.line, message, fix)
         if self.last and not self.findings:
             self._report_idle(self.last)
 
     def _report_idle(self, step: Site) -> None:
         weights = self.run.weights
-        idle = [w for w in weights.all if w.gradients > 2 and w.trainers and not w.trained and not w.evaluating]
+        idle = [w for w in weights.all if w.gradients > 2 and w.optimizers and not w.trained and not w.evaluating]
         if idle:
-            made = idle[0].trainers[-1].line
+            made = idle[0].optimizers[-1].line
             message = (
                 f"{weights.listed(sum(weight.bit for weight in idle))} got gradients in {idle[0].gradients} backward "
                 f"passes, but their optimizer{f', made at {made},' if made else ''} never stepped."
             )
-            severity: Severity = "warning" if self.run.ending == "finished" else "note"  # its turn may be yet to come
+            severity: Severity = "warning" if self.run.ending == "finished" else "note"  # it may have stepped later
             self.report("gradient-discarded", severity, step.line, message, "Call step() on that optimizer too.")
 
 
@@ -192,11 +197,11 @@ class BackwardMissing(Check):
         self.empty: Counter[Site] = Counter()
 
     def on_op(self, op: Op) -> None:
-        self.used |= op.origin.direct
+        self.used |= op.origin.own_weights
 
     def on_update(self, update: Update) -> None:
         # An optimizer of the user's own may need no gradients.
-        stock = update.trainer is not None and hasattr(torch.optim, update.trainer.name)
+        stock = update.optimizer is not None and hasattr(torch.optim, update.optimizer.name)
         if stock and self.run.iteration == 1 and self.used & update.weights:
             self.empty[update.site] += all(weight.grad is None for weight in self.run.weights.among(update.weights))
         self.used = 0
@@ -204,6 +209,9 @@ class BackwardMissing(Check):
     def on_end(self) -> None:
         for site, count in self.empty.most_common(1) if self.run.iteration == 1 else ():
             if count > 1:
-                message = f"This step found no gradients after any of {count} forward passes: backward() never ran."
+                message = (
+                    f"This step followed a forward pass {count} times, but never had gradients to use, because "
+                    "backward() never ran."
+                )
                 fix = "Call loss.backward() before the step."
                 self.report("gradient-discarded", "warning", site.line, message, fix, ["evaluation-holds-graph"])

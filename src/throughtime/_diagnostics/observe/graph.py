@@ -10,7 +10,7 @@ import torch
 
 from ..._objectives.inject import _Attach
 from ..._torch_private import AccumulateGrad, function_of, raw_saved
-from .origins import Origin, Pass
+from .origins import Origin, PassRecord
 from .sites import Site
 
 
@@ -19,17 +19,18 @@ class Backward:
     """A call of `backward()` or `autograd.grad()`. It holds the graph, so a check must not keep it.
 
     Attributes:
+        roots: The tensors that are differentiated, usually just the loss.
         gradients: The output gradients that the caller gave.
-        accumulates: It writes to `.grad`.
-        loss: The origins of the roots, merged.
-        nodes: Every node, with the origin of the operation that made it.
-        fresh: The origins that no earlier pass went through; `stale` are the others.
-        crossings: Edges from a fresh origin to a stale one. The first is None where the root itself is stale.
-        leaves: The tensors at the ends of the graph; `weights` is the mask of those that are weights.
-        outside: The norm of the gradient that comes from outside autograd, if any does. There is then no loss.
+        accumulates: Whether the pass writes to `.grad`, which `autograd.grad()` does not.
+        loss: One origin that combines those of all the roots.
+        nodes: Every node of the graph, with the origin of the operation that made it.
+        fresh: The origins that no earlier backward pass went through. `stale` has the others.
+        crossings: The edges that lead from a fresh origin to a stale one. An edge starts with None if a root is stale.
+        leaves: The leaf tensors of the graph. `weights` is the bit mask of those that are weights.
+        outside: The norm of the gradient that the user computed outside autograd, or None for an ordinary loss.
     """
 
-    record: Pass
+    record: PassRecord
     roots: list[torch.Tensor]
     gradients: list[torch.Tensor]
     accumulates: bool
@@ -44,7 +45,7 @@ class Backward:
     outside: float | None = None
 
     def loss_value(self) -> float | None:
-        """The loss, if the pass has one."""
+        """The value of the loss, or None if the pass does not start from a single scalar loss."""
         if self.outside is not None or len(self.roots) != 1 or self.roots[0].numel() != 1 or self.roots[0].is_meta:
             return None
         return self.roots[0].item()
@@ -52,14 +53,20 @@ class Backward:
     def injected(self) -> list[tuple[Origin, torch.Tensor]]:
         """The gradients given to `tt.inject` for this pass, each with the origin of that call."""
         found = ((node, origin) for node, origin in self.nodes if function_of(node) is _Attach)
-        return [(origin, node.saved_tensors[1]) for node, origin in found if not origin.spent and origin.weights]
+        return [
+            (origin, node.saved_tensors[1]) for node, origin in found if not origin.backpropagated and origin.weights
+        ]
 
     @property
     def site(self) -> Site:
         return self.record.site
 
     def walk(self, key: object) -> None:
-        """Fill in the graph. `key` finds a node's origin in its metadata; nodes inside an operation have none."""
+        """Walk the graph to fill in `nodes`, `fresh`, `stale`, `crossings` and `leaves`.
+
+        A node's origin is in its metadata under `key`. A node inside a composite operation has none of its own, and
+        takes that of the node above it.
+        """
         seen: set[Any] = set()
         origins: set[Origin] = set()
         todo: list[tuple[Any, Origin | None]] = [(root.grad_fn, None) for root in self.roots if root.grad_fn]
@@ -67,7 +74,7 @@ class Backward:
         while todo:
             node, above = todo.pop()
             origin = node.metadata.get(key) or above or self.loss
-            if origin.spent and origin is not above and not (above and above.spent):
+            if origin.backpropagated and origin is not above and not (above and above.backpropagated):
                 self.crossings.append((above, origin))
             if node in seen:
                 continue
@@ -75,7 +82,7 @@ class Backward:
             self.nodes.append((node, origin))
             if origin not in origins:
                 origins.add(origin)
-                (self.stale if origin.spent else self.fresh).append(origin)
+                (self.stale if origin.backpropagated else self.fresh).append(origin)
             for parent, _ in node.next_functions:
                 if type(parent) is AccumulateGrad:
                     if parent not in seen:
@@ -84,16 +91,19 @@ class Backward:
                 elif parent is not None:
                     todo.append((parent, origin))
 
-    def spend(self) -> None:
-        """Record on the graph that the pass has run."""
+    def mark_backpropagated(self) -> None:
+        """Record in each origin of the graph that this pass has gone through it."""
         for origin in self.fresh + self.stale:
             origin.site.reached = True
             if not self.create_graph:
-                origin.spent = self.record
+                origin.backpropagated = self.record
 
 
 def saved(node: Any) -> Iterator[tuple[str, list[torch.Tensor]]]:
-    """What a node keeps for the backward pass, by the attribute that would unpack it and check its version."""
+    """The tensors that a node saved for the backward pass, each group with the attribute that unpacks it.
+
+    Reading that attribute raises an error if a tensor was changed in place. Reading the tensors given here does not.
+    """
     for attribute, unpacking in raw_saved(node).items():
         try:
             raw = getattr(node, attribute)

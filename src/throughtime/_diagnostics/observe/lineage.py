@@ -1,4 +1,4 @@
-"""Carries origins from the inputs of each operation to its outputs, and notices where the graph is cut."""
+"""Gives the outputs of each operation an origin, derived from those of its inputs, and notices cuts in the graph."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ import torch
 from ..._torch_private import base_of
 from . import source
 from .names import is_tensor
-from .ops import CELLS, DETACHING, LEAVING, RECURRENT, Op, Recurrence
+from .ops import CELLS, DETACHING, LEAVING_TORCH, RECURRENT, Op, recurrence
 from .origins import Cut, Origin
 from .sites import Line, Site
 from .tape import FIRST_ONLY, SHAPED_LIKE
 from .tensors import WeakTable, shape_of
 from .weights import Weights
 
-_LAST_ONLY = frozenset({"new_tensor", "set data"})
+_LAST_ONLY = frozenset({"new_tensor", "set data"})  # these read the elements of their last argument only
 
 
 class Lineage:
-    """The origins of tensors: on the graph node where there is one, and in a weak table otherwise."""
+    """Stores the origin of each tensor: on its graph node if it has one, and in a weak table otherwise."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -29,7 +29,8 @@ class Lineage:
         self.tick = 0
         self.iteration = 1
         self.no_grad: Site | None = None  # where gradients were last turned off
-        self.left: dict[Site, tuple[Cut, int]] = {}  # what last left torch at a site, and how often in that iteration
+        # For each site that converts a tensor to NumPy or Python: the latest cut, and their number in that iteration.
+        self.left_torch: dict[Site, tuple[Cut, int]] = {}
         self._cut_lines: dict[tuple[Site | None, Site], Line] = {}
 
     def new(self, site: Site, op: str) -> Origin:
@@ -37,7 +38,7 @@ class Lineage:
         return Origin(site, op, self.tick, self.iteration)
 
     def of(self, tensor: torch.Tensor, site: Site) -> Origin | None:
-        """A tensor's origin. One made out of sight, by a custom Function for instance, is dated `site`."""
+        """A tensor's origin. If no call was seen to make it, as with a custom Function, it gets a new one at `site`."""
         node: Any = tensor.grad_fn
         if node is None:
             return self.table.get(tensor)
@@ -47,7 +48,7 @@ class Lineage:
         return origin
 
     def peek(self, value: object) -> Origin | None:
-        """The origin of any object, if it is a tensor with a graph."""
+        """The origin of `value` if it is a tensor with a graph, and otherwise None. It never creates one."""
         try:
             node: Any = value.grad_fn if is_tensor(value) else None
         except RuntimeError:  # a view whose base has been written to
@@ -55,6 +56,7 @@ class Lineage:
         return None if node is None else node.metadata.get(self.key)
 
     def _trace(self, node: Any, site: Site) -> Origin:
+        """Make an origin for a node that was created unseen, by walking back to known nodes and leaves."""
         origin = self.new(site, "unseen")
         seen, todo = {node}, [node]
         while todo:
@@ -66,14 +68,14 @@ class Lineage:
                     origin.weights |= self.bit(parent.variable)
                 elif known := parent.metadata.get(self.key):
                     origin.weights |= known.weights
-                    origin.looped |= known.looped
+                    origin.reused_weights |= known.reused_weights
                     origin.inherit(known.marks)
                 else:
                     todo.append(parent)
         return origin
 
     def bit(self, leaf: torch.Tensor) -> int:
-        """A leaf's bit. A value that was cut from a graph and made to require grad again is no weight."""
+        """The bit of a leaf in a set of weights, or 0 for a value that was detached and set to require grad again."""
         if weight := self.weights.table.get(leaf):
             return weight.bit
         origin = self.table.get(leaf)
@@ -88,43 +90,43 @@ class Lineage:
             inputs = inputs[:1]
         elif op.name in _LAST_ONLY:
             inputs = inputs[-1:]
-        behind, live, pure = 0, None, True
+        behind, live, weights_only = 0, None, True
         for tensor, known in inputs:
             if tensor.requires_grad and tensor.is_leaf and (bit := self.bit(tensor)):
-                origin.direct |= bit
+                origin.own_weights |= bit
                 live = live or (tensor, known)
                 continue
-            pure = pure and known is not None and known.pure
+            weights_only = weights_only and known is not None and known.weights_only
             if known is None:
                 continue
-            known.user = known.user or op.site
+            known.first_reader = known.first_reader or op.site
             if op.graph:
-                known.consumer = known.consumer or op.site
+                known.first_graph_reader = known.first_graph_reader or op.site
             if known.marks:
                 origin.inherit(known.marks)
             if tensor.requires_grad:
                 live = (tensor, known)
-                origin.looped |= known.looped
-                if known.pure:
-                    origin.direct |= known.weights
+                origin.reused_weights |= known.reused_weights
+                if known.weights_only:
+                    origin.own_weights |= known.weights
                 else:
                     behind |= known.weights
-        origin.weights = behind | origin.direct
-        origin.looped |= behind & origin.direct
+        origin.weights = behind | origin.own_weights
+        origin.reused_weights |= behind & origin.own_weights
         if op.graph:
             if op.written and live and op.sources[0] and (whole := op.sources[0].data_of):
                 self._cut(op, *live)
                 whole.inherit(origin.marks)
-            origin.pure, origin.scalar = pure and bool(origin.direct), op.outputs[0].numel() == 1
-            if op.name in RECURRENT and op.name not in CELLS and Recurrence.of(op).steps > 1:
-                origin.looped |= origin.direct
+            origin.weights_only, origin.scalar = weights_only and bool(origin.own_weights), op.outputs[0].numel() == 1
+            if op.name in RECURRENT and op.name not in CELLS and recurrence(op).steps > 1:
+                origin.reused_weights |= origin.own_weights
         else:
             if live is not None:
                 self._cut(op, *live)
-            origin.weights = origin.looped = origin.direct = 0
+            origin.weights = origin.reused_weights = origin.own_weights = 0
             if op.name in ("data", "__getitem__") and (known := op.sources[0]):
                 origin.data_of = known.data_of or (known if op.name == "data" else None)
-            elif op.name in LEAVING:
+            elif op.name in LEAVING_TORCH:
                 self._leave(op)
         self._attach(op)
 
@@ -132,13 +134,14 @@ class Lineage:
         # The latest cut is the one at this line: detach() comes before numpy().
         cut = max(op.origin.marked(Cut), key=lambda cut: cut.tick, default=None)
         if cut and cut.passes == self.iteration - 1:
-            last, count = self.left.get(op.site, (cut, 0))
-            self.left[op.site] = cut, count + 1 if last.passes == cut.passes else 1
+            last, count = self.left_torch.get(op.site, (cut, 0))
+            self.left_torch[op.site] = cut, count + 1 if last.passes == cut.passes else 1
 
     def _cut(self, op: Op, tensor: torch.Tensor, known: Origin | None) -> None:
+        """Mark the outputs of `op`, which have no graph although its input `tensor` has one."""
         origin, site, how = op.origin, op.site, op.name
         marks, origin.marks = origin.marks, {key: mark for key, mark in origin.marks.items() if mark.crosses_cuts}
-        if site.managed or not origin.weights:
+        if site.opaque or not origin.weights:
             return
         if how not in DETACHING and not torch.is_grad_enabled():
             how, line = "no_grad", self.no_grad_line(site)
@@ -148,7 +151,7 @@ class Lineage:
         follows = isinstance(last, Cut) and last.weights & origin.weights and last.passes == self.iteration - 1
         chain = (
             last.chain + 1
-            if isinstance(last, Cut) and follows and not origin.looped and self.one_step(tensor.grad_fn)
+            if isinstance(last, Cut) and follows and not origin.reused_weights and self.one_step(tensor.grad_fn)
             else 0
         )
         made = known or origin
@@ -158,7 +161,7 @@ class Lineage:
         )
 
     def cut_gradients(self, site: Site, output: Origin, gradients: list[torch.Tensor]) -> None:
-        """Without `create_graph`, the results of `autograd.grad` depend on the weights but do not lead to them."""
+        """Mark the results of `autograd.grad` without `create_graph`: they depend on the weights, but have no graph."""
         if output.weights:
             origin = self.new(site, "autograd.grad")
             tick, passes = origin.tick, self.iteration - 1
@@ -168,14 +171,17 @@ class Lineage:
                     self.table.set(gradient, origin)
 
     def one_step(self, start: Any) -> bool:
-        """Whether no code ran twice in a node's history. Not every recurrence has a weight in its loop."""
+        """Whether a node's graph holds at most one step of a recurrence, that is, whether no site occurs in it twice.
+
+        `Origin.reused_weights` cannot tell this, because a recurrence need not have a weight in its loop.
+        """
         steps: dict[tuple[Site, int], Origin] = {}
         seen: set[Any] = {None, start}
         todo: list[Any] = [start] if start else []
         while todo and len(seen) < 500:
             node = todo.pop()
             known = node.metadata.get(self.key)
-            if known and not known.pure and steps.setdefault((known.site, known.weights), known) is not known:
+            if known and not known.weights_only and steps.setdefault((known.site, known.weights), known) is not known:
                 return False
             parents = {parent for parent, _ in node.next_functions} - seen
             seen |= parents
@@ -183,8 +189,9 @@ class Lineage:
         return not todo
 
     def _cut_line(self, site: Site) -> Line:
+        """The line to report for a cut: the innermost one that is not in a helper which only detaches."""
         if (None, site) not in self._cut_lines:
-            choices = (line for line in reversed(site.lines) if not source.only_cuts(line))
+            choices = (line for line in reversed(site.lines) if not source.only_detaches(line))
             self._cut_lines[None, site] = next(choices, site.line)
         return self._cut_lines[None, site]
 
@@ -195,7 +202,7 @@ class Lineage:
             return site.caller
         if (block, site) not in self._cut_lines:
             inside = site.lines[len(block.lines) :]
-            decorated = inside and "_contextlib.py" in block.through and source.decorator(inside[0])
+            decorated = inside and "_contextlib.py" in block.torch_files and source.decorator(inside[0])
             self._cut_lines[block, site] = decorated or block.line
         return self._cut_lines[block, site]
 

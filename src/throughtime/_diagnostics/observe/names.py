@@ -53,7 +53,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def children(value: Any) -> Iterator[tuple[str, Any]]:
-    """What an object holds, each with the suffix that reaches it. Long containers give their first items."""
+    """The items or attributes of an object, each with its suffix, such as ``[0]`` or ``.h``. At most 64 items."""
     kind = type(value)
     if issubclass(kind, dict):
         for key, item in itertools.islice(dict.items(value), _ITEMS):
@@ -68,7 +68,10 @@ def children(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def walk(roots: Iterable[tuple[str, Any]], *, modules: bool = True) -> Iterator[tuple[str, Any]]:
-    """Everything within reach of some named objects, nearest first. A tensor comes once for each of its names."""
+    """Every object that can be reached from some named ones, with its name, nearest first.
+
+    A tensor is given once for each of its names. With `modules=False`, the walk does not enter modules.
+    """
     todo = deque((name, value, 0) for name, value in roots)
     seen: set[int] = set()
     for _ in range(20_000):
@@ -93,12 +96,12 @@ def visible(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
 
 
 def name_of(value: object, frames: list[FrameType]) -> str | None:
-    """The shortest way to reach an object from some frames."""
+    """The shortest expression that gives an object in one of some frames."""
     return next((name for name, found in visible(frames) if found is value), None)
 
 
 def operands(frame: FrameType, number: int) -> Iterator[tuple[str, Any]]:
-    """What a statement is handed, with the contents of containers but not of modules."""
+    """The named objects that the statement at a line reads, and the items of those that are containers."""
     scope = {**frame.f_globals, **variables(frame)}
     roots = []
     for parts in source.operands(Line(frame.f_code.co_filename, number)):
@@ -111,21 +114,23 @@ def operands(frame: FrameType, number: int) -> Iterator[tuple[str, Any]]:
 
 
 def mentioned(value: object, frame: FrameType, number: int) -> str | None:
-    """The name under which a statement is handed an object, if it is."""
+    """The name by which the statement at a line reads an object, or None if it does not read it."""
     return next((name for name, found in operands(frame, number) if found is value), None)
 
 
 def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
-    """Unlike `isinstance`, this does not ask the object, which a lazy proxy would answer by loading."""
+    """Like `isinstance`, but never reads `__class__`, which would make a lazy proxy load its object."""
     return issubclass(type(value), torch.Tensor)
 
 
 def quoted(name: str | None, otherwise: str) -> str:
-    """A name as it stands in a message."""
+    """A name in backticks for a message, or the words `otherwise` if no name was found."""
     return f"`{name}`" if name else otherwise
 
 
 def listed(names: Iterable[str]) -> str:
-    """Up to three names, and a count of the rest."""
+    """Up to three names for a message, and a count of the rest. A description such as "a tensor" gets no backticks."""
     shown = [name if name.startswith("a ") else f"`{name}`" for name in dict.fromkeys(names)]
-    return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "")
+    if len(shown) > 3:
+        shown[3:] = [f"{len(shown) - 3} more"]
+    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))

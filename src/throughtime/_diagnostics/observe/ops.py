@@ -3,33 +3,41 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from .origins import Origin
 from .sites import Site
-from .tape import SHAPED_LIKE, Call
-from .tensors import tensors
+from .tape import SHAPED_LIKE, Call, Value
+
+T = TypeVar("T", torch.Tensor, Value)
+
+
+def name_set(names: str) -> frozenset[str]:
+    """A set of function names, from a string that has spaces between them."""
+    return frozenset(names.split())
+
 
 CELLS = frozenset({"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"})
 RECURRENT = CELLS | {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 ATTENTION = frozenset({"multi_head_attention_forward", "scaled_dot_product_attention"})
 DETACHING = frozenset({"detach", "detach_", "data"})
-LEAVING = frozenset({"numpy", "__array__", "item", "tolist", "__float__"})
+LEAVING_TORCH = frozenset({"numpy", "__array__", "item", "tolist", "__float__"})  # their results are no longer tensors
 FACTORIES = SHAPED_LIKE | {"zeros", "ones", "empty", "full", "rand", "randn", "zero_"}
 
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """A call that has run. It holds tensors, so a check must not keep it.
+    """A torch call that has run. It holds tensors, so a check must not keep it.
 
     Attributes:
-        inputs: Its tensor arguments; `sources` their origins before the call, None for weights and unknown data.
+        inputs: Its tensor arguments.
+        sources: The origin of each input before the call. It is None for a weight, and for data of unknown origin.
         written: The inputs that it changes in place.
-        graph: Autograd recorded it.
+        graph: Whether autograd recorded it.
         origin: The origin of all its outputs.
-        call: Its record on the tape, unless throughtime or a custom autograd Function made it.
+        call: Its record on the tape, or None if it ran inside throughtime or a custom autograd Function.
     """
 
     name: str
@@ -51,23 +59,38 @@ class Op:
         return next((origin for given, origin in zip(self.inputs, self.sources, strict=True) if given is tensor), None)
 
 
-class Recurrence(NamedTuple):
-    """The arguments of one of torch's recurrent layers or cells. `time` is the time axis, if there is one."""
+class Recurrence(NamedTuple, Generic[T]):
+    """The arguments of a call of one of torch's recurrent layers or cells, as tensors or as the tape's values.
 
-    x: torch.Tensor
-    state: list[torch.Tensor]
-    weight: torch.Tensor
-    steps: int
+    Attributes:
+        weight: The first weight, which identifies the layer.
+        time: The time axis of `x`. It is None for a cell and for a packed input.
+    """
+
+    x: T
+    state: list[T]
+    weight: T
+    steps: int = 1
     time: int | None = None
+    layers: int = 1
     dropout: float = 0.0
     training: bool = True
+    bidirectional: bool = False
 
-    @classmethod
-    def of(cls, op: Op) -> Recurrence:
-        x, rest = op.args[0], op.args[1:]
-        if op.name in CELLS:
-            return cls(x, tensors(rest[:1]), rest[1], 1)
-        if isinstance(rest[3], bool) and isinstance(rest[2], list | tuple):  # packed: the batch sizes come first
-            return cls(x, tensors(rest[1:2]), rest[2][0], len(rest[0]), None, rest[5], rest[6])
-        time = int(rest[7])
-        return cls(x, tensors(rest[:1]), rest[1][0], x.shape[time], time, rest[4], rest[5])
+    @property
+    def stepwise(self) -> bool:
+        """Whether the call is one step of a loop that the user wrote."""
+        return len(self.state[0].shape) == 2 if self.time is None else self.steps == 1
+
+
+def recurrence(call: Op | Call) -> Recurrence[Any]:
+    """Name the arguments of a call that is in `RECURRENT`."""
+    x, *rest = call.args
+    packed = call.name not in CELLS and not isinstance(rest[2], bool)
+    batch_sizes = rest.pop(0) if packed else None
+    state = list(rest[0]) if isinstance(rest[0], list | tuple) else [rest[0]]
+    if call.name in CELLS:
+        return Recurrence(x, state, rest[1])
+    time = None if packed else int(rest[7])
+    steps = x.shape[time] if batch_sizes is None else batch_sizes.shape[0]
+    return Recurrence(x, state, rest[1][0], steps, time, *rest[3:7])

@@ -1,4 +1,4 @@
-"""What is remembered of each tensor. A record dies with its tensor or graph node, and refers to neither."""
+"""What the doctor remembers about each tensor. A record refers to no tensor or graph node, so it keeps none alive."""
 
 from __future__ import annotations
 
@@ -13,8 +13,15 @@ M = TypeVar("M", bound="Mark")
 
 
 @dataclass(eq=False)
-class Pass:
-    """What outlives a backward pass. Its nodes refer to it, so it is alive exactly as long as part of its graph is."""
+class PassRecord:
+    """The record of a finished backward pass.
+
+    Only the origins in its graph refer to it, so it stays alive exactly as long as some part of that graph does.
+
+    Attributes:
+        updates: How many updates came before the pass.
+        retained: Whether it was given `retain_graph=True`.
+    """
 
     site: Site
     iteration: int
@@ -24,12 +31,12 @@ class Pass:
 
 @dataclass(frozen=True, eq=False)
 class Mark:
-    """A fact that travels from a tensor to everything computed from it, and so may reach the loss.
+    """A fact that passes from a tensor to everything computed from it, and so may reach the loss.
 
-    A tensor has one mark at most for each kind and site, which bounds their number however long the run.
+    A tensor has at most one mark for each kind and site, so their number does not grow with the length of the run.
     """
 
-    crosses_cuts: ClassVar[bool] = False
+    crosses_cuts: ClassVar[bool] = False  # whether the mark also passes through detach() and the like
     site: Site
 
     @property
@@ -37,22 +44,24 @@ class Mark:
         return type(self), self.site
 
     def merge(self, other: Any) -> Mark:
-        """The mark of a tensor that is computed from two with the same key."""
+        """The mark for a tensor whose inputs have this mark and `other`, which has the same key."""
         return self
 
 
 @dataclass(frozen=True, eq=False)
 class Cut(Mark):
-    """A value was taken out of the graph.
+    """The mark of a value that was taken out of the graph, by `detach()`, `no_grad`, `argmax` or the like.
 
     Attributes:
-        how: The operation, or ``"no_grad"``.
-        line: Where to mend it.
+        how: The name of the operation, or ``"no_grad"``.
+        line: The line to report.
         weights: The weights that get no gradient along this path, as a bit mask.
-        source: Where the value was made; `made` is its tick and `shape` its shape.
+        source: The site that computed the value. `made` is the tick at which it did, and `shape` the value's shape.
+        tick: The tick of the cut itself.
         passes: How many backward passes had run before the cut.
-        chain: How many cuts at this site came just before it, each one step of a recurrence from the next.
-        pooled: The tensor depends on several cuts made here, of values from one site, in one forward pass.
+        chain: How many earlier cuts at this site lead up to this one, with one step of a recurrence between each two.
+        pooled: Whether the tensor combines several values that one site computed and this site cut, in one forward
+            pass.
     """
 
     crosses_cuts: ClassVar[bool] = True
@@ -79,15 +88,19 @@ class Origin:
     """The operation that made a tensor, or last wrote to it.
 
     Attributes:
-        tick: Counts operations. `iteration` counts backward passes, from 1.
-        weights: The weights that its gradient reaches, as a bit mask; `direct` those that this operation used.
-        looped: Those used more than once along one path, as a recurrence does.
-        pure: It is computed from weights alone, like ``weight.T``, and counts as them.
-        marks: Shared with other origins: replace it, never change it.
-        alias: It shares memory with this weight or, if `is_gradient`, with the weight's gradient.
-        data_of: It is the `.data` of a tensor with this origin, so a write to it shows there, without history.
-        user: The site of the first operation that read it; `consumer` of the first that built a graph on it.
-        spent: The last backward pass that went through it.
+        op: The operation's name. It is ``"unseen"`` if no call was seen, as with a custom autograd Function.
+        tick: When it ran, counted in operations. `iteration` is the iteration in which it ran, counted from 1.
+        weights: The weights that the tensor's gradient reaches, as a bit mask.
+        own_weights: Those of `weights` that are arguments of this operation itself.
+        reused_weights: Those of `weights` that are used more than once along one path, as in a recurrence.
+        weights_only: Whether the tensor is computed from weights alone, like ``weight.T``. It then counts as a weight.
+        scalar: Whether the tensor has one element.
+        marks: Other origins share this dict, so replace it and never change it.
+        alias: The weight whose memory the tensor shares. If `is_gradient`, it shares that of the weight's `.grad`.
+        data_of: If the tensor is the `.data` of another, that one's origin. A write to it changes that one unrecorded.
+        first_reader: The site of the first operation that read the tensor.
+        first_graph_reader: The site of the first such operation that autograd recorded.
+        backpropagated: The last backward pass that went through it, if any has.
     """
 
     site: Site
@@ -95,17 +108,17 @@ class Origin:
     tick: int
     iteration: int
     weights: int = 0
-    direct: int = 0
-    looped: int = 0
-    pure: bool = False
+    own_weights: int = 0
+    reused_weights: int = 0
+    weights_only: bool = False
     scalar: bool = False
     marks: dict[Hashable, Mark] = field(default_factory=dict)
     alias: Weight | None = None
     is_gradient: bool = False
     data_of: Origin | None = None
-    user: Site | None = None
-    consumer: Site | None = None
-    spent: Pass | None = None
+    first_reader: Site | None = None
+    first_graph_reader: Site | None = None
+    backpropagated: PassRecord | None = None
 
     def mark(self, mark: Mark) -> None:
         self.marks = {**self.marks, mark.key: mark}

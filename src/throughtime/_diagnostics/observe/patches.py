@@ -1,4 +1,4 @@
-"""Hooks for the few things that a torch function mode does not see. All are undone on leaving the stack."""
+"""Hooks for the few events that a `TorchFunctionMode` does not see, such as optimizer steps and `Module.train()`."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ from ..._torch_private import current_mode, mode_count, pop_mode, push_mode, wit
 from . import names
 from .run import Loader
 from .sites import Line
+from .tensors import WeakTable
 from .watcher import Watcher
 
 _ABSENT = object()
 
 
 class Patches:
-    """Installs a watcher for the current thread."""
+    """Installs the watcher and the hooks for the current thread. Closing `stack` removes them all."""
 
     def __init__(self, watcher: Watcher, stack: ExitStack) -> None:
         self.watcher, self.run, self.updates, self.stack = watcher, watcher.run, watcher.updates, stack
@@ -44,7 +45,7 @@ class Patches:
         self.stack.callback(self._unhook_optimizers)
         for name in ("__init__", "learn", "predict", "update"):
             self._replace(OnlineLearner, name, self._unwatched_learner)
-        self._after(Optimizer, "add_param_group", self._enrol)
+        self._after(Optimizer, "add_param_group", self._optimizer)
         self._after(nn.Parameter, "__new__", self._parameter)
         self._after(type(torch.autograd.Variable), "__call__", self._variable)
         self._after(nn.Module, "__init__", self._module)
@@ -86,6 +87,7 @@ class Patches:
         return not torch.compiler.is_compiling() and not self.watcher.paused and threading.get_ident() == self.thread
 
     def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        """Replace the function `owner.name` by `wrap(function)`, until the stack is closed."""
         own, original = vars(owner).get(name, _ABSENT), inspect.getattr_static(owner, name)
         static = isinstance(original, staticmethod)
         original = original.__func__ if static else original
@@ -94,6 +96,8 @@ class Patches:
         self.stack.callback(lambda: delattr(owner, name) if own is _ABSENT else setattr(owner, name, own))
 
     def _after(self, owner: Any, name: str, listener: Callable[..., None]) -> None:
+        """Call `listener(result, *args)` after each call of `owner.name`."""
+
         def wrap(original: Any) -> Any:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 result = original(*args, **kwargs)
@@ -105,8 +109,8 @@ class Patches:
 
         self._replace(owner, name, wrap)
 
-    def _enrol(self, result: None, optimizer: Optimizer, *_: Any) -> None:
-        self.updates.enrol(optimizer, self.watcher.site())
+    def _optimizer(self, result: None, optimizer: Optimizer, *_: Any) -> None:
+        self.updates.register(optimizer, self.watcher.site())
 
     def _parameter(self, result: Any, kind: type, data: Any = None, *_: Any) -> None:
         site = self.watcher.site()
@@ -139,10 +143,10 @@ class Patches:
                 return original(rnn, *args, **kwargs)
             site, starts = self.watcher.site(), kwargs.get("starts", args[1] if len(args) > 1 else None)
             self.watcher.guarded(
-                self.run.tell, "on_stream", rnn, "call" if starts is None else "call with starts", site
+                self.run.notify, "on_stream", rnn, "call" if starts is None else "call with starts", site
             )
             result = original(rnn, *args, **kwargs)
-            self.watcher.guarded(self.run.tell, "on_stream", rnn, "return", site)
+            self.watcher.guarded(self.run.notify, "on_stream", rnn, "return", site)
             return result
 
         return wrapper
@@ -170,7 +174,7 @@ class Patches:
         self.run.lineage.no_grad = self.watcher.site()
 
     def _relocate(self, original: Any) -> Any:
-        """torch blames a warning on the frame that called it, which is now the watcher's."""
+        """Make warnings cite the script's line. torch cites the frame that called it, which is now the watcher's."""
         ours = Watcher.__torch_function__.__code__
 
         def wrapper(message: Any, category: type, filename: str, lineno: int, *rest: Any, **kwargs: Any) -> None:
@@ -187,27 +191,22 @@ class Patches:
         return wrapper
 
     def _swap(self, original: Any) -> Any:
-        """torch refuses to swap a tensor that has weak references."""
+        """Drop our weak references to two tensors before `swap_tensors`, which raises an error if there are any."""
 
         def wrapper(t1: torch.Tensor, t2: torch.Tensor) -> None:
-            weights = self.run.weights
-            for tensor in (t1, t2):
-                if weight := weights.table.get(tensor):
+            for weight in self.run.weights.all:
+                if weight.tensor() is t1 or weight.tensor() is t2:
                     weight.forget()
-                for table in (
-                    weights.table,
-                    weights.created,
-                    self.run.lineage.table,
-                    self.run.tape.values,
-                    self.run.frozen,
-                ):
-                    table.discard(tensor)
+            WeakTable.discard_everywhere(t1, t2)
             original(t1, t2)
 
         return wrapper
 
     def _unwatched_inference(self, original: Any) -> Any:
-        """Attention layers leave their fused path under any torch function mode, which would change their results."""
+        """Run attention layers unwatched in evaluation.
+
+        Under any `TorchFunctionMode` they avoid their fused kernels, which would change the script's results.
+        """
 
         def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             learns = module.training or (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
@@ -219,7 +218,10 @@ class Patches:
         return wrapper
 
     def _unwatched_learner(self, original: Any) -> Any:
-        """The learner would leave its compiled loop to serve our optimizer hooks, and its loop is not the user's."""
+        """Run an `OnlineLearner` unwatched.
+
+        Its training loop is not the user's code, and our optimizer hooks would stop it from using its compiled loop.
+        """
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not self._active():
@@ -252,7 +254,7 @@ class Patches:
         evaluations = itertools.count(1)
 
         def watched() -> Any:  # Lightning and L-BFGS run the forward and backward pass inside step()
-            guarded(self.run.tell, "on_step", next(evaluations))
+            guarded(self.run.notify, "on_closure", next(evaluations))
             depth, updates.stepping = updates.stepping, 0
             loss = closure()
             updates.stepping = depth
@@ -266,4 +268,4 @@ class Patches:
             self.updates.stepping = max(self.updates.stepping - 1, 0)
             if not self.updates.stepping:
                 self.watcher.guarded(self.updates.end, optimizer)
-                self.watcher.guarded(self.run.tell, "on_step", 0)
+                self.watcher.guarded(self.run.notify, "on_closure", 0)

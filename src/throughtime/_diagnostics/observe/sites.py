@@ -29,7 +29,7 @@ _FOLDERS: list[tuple[str, Owner]] = [
 
 @dataclass(frozen=True)
 class Line:
-    """One frame of user code. `in_module` says that a call of an `nn.Module` encloses it."""
+    """One line of the user's code. `in_module` is true if it runs inside the call of an `nn.Module`."""
 
     file: str
     number: int
@@ -42,31 +42,35 @@ class Line:
 
 @dataclass(eq=False)
 class Site:
-    """A call stack. Stacks that differ only inside frameworks share one object: `is` means "the same code ran again".
+    """The call stack at which something happened.
+
+    Stacks that differ only inside frameworks share one object, so `a is b` means that the same code ran again.
 
     Attributes:
         lines: The user's frames, outermost first.
-        through: Names of the torch files that lie between the user's innermost frame and the operation.
-        direct: The user's own code made the call.
-        managed: throughtime or a custom autograd Function is on the stack, and answers for the graph there.
-        reached: A backward pass has gone through something made here.
-        relayed: The script has read the gradient of a value that it cut here, to carry it across by hand.
-        loader: The line that asks a DataLoader for a batch, if one is at work.
-        layer: The line that constructed the torch module that makes the call, if one does.
-        items: Where the data set returns its items, if a DataLoader is turning those into tensors here.
-        known: `layer` and `items` have been looked up.
+        torch_files: The names of torch's files that lie between the user's innermost frame and the operation.
+        by_user: Whether the user's own code made the call, and not a library on its behalf.
+        opaque: Whether the call is inside throughtime or a custom autograd Function. These manage their own graphs, so
+            most checks ignore the call.
+        loader: The line that asks a DataLoader for a batch, if the call is part of making that batch.
+        layer: If one of torch's modules makes the call, the line that constructed that module.
+        getitem_line: If a DataLoader is collating items here, the line at which the data set returns them.
+        looked_up: Whether `layer` and `getitem_line` have been filled in.
+        reached: Whether a backward pass has gone through something that was made here.
+        gradient_forwarded: Whether the script read the gradient of a value that it detached here. It then presumably
+            passes that gradient across the cut by hand.
     """
 
     lines: tuple[Line, ...]
-    through: frozenset[str]
-    direct: bool
-    managed: bool
+    torch_files: frozenset[str]
+    by_user: bool
+    opaque: bool
     loader: Line | None = None
     layer: Line | None = None
-    items: Line | None = None
-    known: bool = False
+    getitem_line: Line | None = None
+    looked_up: bool = False
     reached: bool = False
-    relayed: bool = False
+    gradient_forwarded: bool = False
 
     @property
     def line(self) -> Line:
@@ -137,7 +141,10 @@ class Sites:
         return known[0]
 
     def _share(self, frames: list[FrameType]) -> Site:
-        """Lightning, for one, reaches the same user code by different routes in different iterations."""
+        """The site of some frames. It is the same object for all routes that a framework takes to the same user code.
+
+        Lightning, for one, takes different routes in different iterations.
+        """
         site = self.build((frame, frame.f_lineno) for frame in reversed(frames))
         places, inside_torch = [], True
         for frame in frames:
@@ -145,27 +152,27 @@ class Sites:
             if owner == "user" or (inside_torch and owner != "doctor"):
                 places.append((id(frame.f_code), frame.f_lasti))
             inside_torch &= owner in ("torch", "doctor")
-        return self._shared.setdefault((*places, site.managed), site)
+        return self._shared.setdefault((*places, site.opaque), site)
 
     def build(self, frames: Iterable[tuple[FrameType, int]]) -> Site:
         """The site of frames and their line numbers, outermost first."""
         lines: list[Line] = []
-        through: set[str] = set()
-        in_module = managed = direct = False
+        torch_files: set[str] = set()
+        in_module = opaque = by_user = False
         loader = None
         for frame, number in frames:
             code = frame.f_code
             owner = self.owner(code.co_filename)
             if owner == "user":
                 lines.append(Line(code.co_filename, number, code.co_name, in_module))
-                through.clear()
+                torch_files.clear()
             elif owner == "torch":
                 name = os.path.basename(code.co_filename)
-                through.add(name)
+                torch_files.add(name)
                 loader = loader or (lines[-1] if name == "dataloader.py" and lines else None)
                 in_module |= code.co_name == MODULE_CALL
-                managed |= (name, code.co_name) == ("function.py", "apply")
-            managed |= owner == "throughtime"
+                opaque |= (name, code.co_name) == ("function.py", "apply")
+            opaque |= owner == "throughtime"
             if owner != "doctor":
-                direct = owner == "user"
-        return Site(tuple(lines or [self._start]), frozenset(through), direct, managed, loader)
+                by_user = owner == "user"
+        return Site(tuple(lines or [self._start]), frozenset(torch_files), by_user, opaque, loader)

@@ -1,4 +1,4 @@
-"""Reads the user's source, to place and to word what the run has shown."""
+"""Reads the user's source code, to choose the line of a finding and the names in its message."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _is_bound(node: ast.AST) -> bool:
 
 
 def operands(line: Line) -> list[list[str]]:
-    """The dotted names that a statement works on, as lists of parts. What it calls is left out."""
+    """The dotted names that a statement reads, such as ``["self", "h"]``. The functions that it calls are left out."""
     nodes = list(_expressions(statement(line)))
     skipped = {id(node.func) for node in nodes if isinstance(node, ast.Call)}
     skipped |= {
@@ -100,8 +100,8 @@ def uses_argument(line: Line) -> bool:
     return any(parts[0] in arguments for parts in operands(line))
 
 
-def only_cuts(line: Line) -> bool:
-    """Whether a line's function does nothing but detach what it is given, so that the choice is its caller's."""
+def only_detaches(line: Line) -> bool:
+    """Whether a line is in a helper function that only detaches its argument. Its caller is then the line to report."""
     function = _function(line)
     if function is None or function.name == "forward":
         return False
@@ -116,8 +116,8 @@ def mentions(line: Line, word: str) -> bool:
     return any(word in ast.unparse(part) for part in parts)
 
 
-def in_builder(line: Line) -> bool:
-    """Whether a line's function is there to return what the line makes, as an `init_hidden` is."""
+def in_factory_function(line: Line) -> bool:
+    """Whether a line is in a short function that only builds and returns a value, such as an `init_hidden`."""
     function = _function(line)
     if function is None or function.name == "forward":
         return False
@@ -126,15 +126,18 @@ def in_builder(line: Line) -> bool:
     return len(function.body) <= 5 and any(isinstance(node, ast.Return) and node.value for node in ast.walk(function))
 
 
-def keeps_on_self(line: Line) -> bool:
-    """Whether a line's function assigns to an attribute of `self`, and so remembers something between calls."""
+def assigns_attribute(line: Line) -> bool:
+    """Whether a line's function assigns to an attribute, and so may remember something between calls."""
     function = _function(line)
     nodes = ast.walk(function) if function else ()
     return any(isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) for node in nodes)
 
 
-def setting(line: Line) -> tuple[Line, str] | None:
-    """The one line that sets a number which a statement uses: a constant, or an attribute of another object."""
+def size_definition(line: Line) -> tuple[Line, str] | None:
+    """The line that defines a size which a statement uses, as the second line of a finding.
+
+    The size must be assigned only once in the file, and be an integer constant or an attribute of another object.
+    """
     for parts in operands(line):
         lines = assignments(line.file, parts[-1])
         node = statement(lines[0]) if len(lines) == 1 and lines[0] != line else None
@@ -143,7 +146,7 @@ def setting(line: Line) -> tuple[Line, str] | None:
     return None
 
 
-def stores(line: Line) -> bool:
+def adds_to_container(line: Line) -> bool:
     """Whether a statement puts something into a container."""
     node = statement(line)
     return isinstance(node, ast.Expr) and getattr(getattr(node.value, "func", None), "attr", "") in _STORING
@@ -155,7 +158,7 @@ def decorator(line: Line) -> Line | None:
     return Line(line.file, function.decorator_list[0].lineno) if function and function.decorator_list else None
 
 
-def receiver(line: Line) -> str | None:
+def detached_expression(line: Line) -> str | None:
     """The expression that a statement cuts from its graph, as in ``state.detach()``."""
     nodes = list(_expressions(statement(line)))
     items = {ast.unparse(node.target): ast.unparse(node.iter) for node in nodes if isinstance(node, ast.comprehension)}
@@ -165,7 +168,7 @@ def receiver(line: Line) -> str | None:
     return next((".".join(parts) for parts in reversed(operands(line)) if parts[0] != "torch"), None)
 
 
-def carried(line: Line) -> str | None:
+def read_and_assigned(line: Line) -> str | None:
     """What a statement both reads and assigns, as in ``y, state = rnn(x, state)``."""
     nodes = [node for node in _expressions(statement(line)) if isinstance(node, ast.Name | ast.Attribute)]
     read = {ast.unparse(node) for node in nodes if isinstance(node.ctx, ast.Load)}
@@ -173,7 +176,7 @@ def carried(line: Line) -> str | None:
     return next((name for name in assigned if name in read), None)
 
 
-def written(line: Line) -> str | None:
+def write_target(line: Line) -> str | None:
     """The expression that a statement writes to in place."""
     node = statement(line)
     for target in [node.target] if isinstance(node, ast.AugAssign) else getattr(node, "targets", ()):
@@ -196,7 +199,7 @@ def assignments(file: str, name: str) -> list[Line]:
     return [Line(file, number) for number in sorted(found)]
 
 
-def binding(name: str, frames: list[FrameType]) -> Line | None:
+def last_assignment(name: str, frames: list[FrameType]) -> Line | None:
     """The nearest line above a running one that binds a name, looking from the innermost frame outwards."""
     for frame in reversed(frames):
         if above := [line for line in assignments(frame.f_code.co_filename, name) if line.number < frame.f_lineno]:
@@ -221,7 +224,7 @@ def _insertions(file: str, name: str) -> list[Line]:
     return [Line(file, number) for number in sorted(found)]
 
 
-def insertion(name: str, places: Iterable[Line]) -> Line | None:
+def nearest_insertion(name: str, places: Iterable[Line]) -> Line | None:
     """The line that adds to a container, nearest to the first of some places whose file has one."""
     for near in places:
         if lines := _insertions(near.file, name):

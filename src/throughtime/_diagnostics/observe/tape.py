@@ -17,31 +17,33 @@ from .sites import Line, Site
 from .tensors import WeakTable, shape_of
 from .weights import Weight, Weights
 
-_CALLS = 20_000  # in one generation
-_BYTES = 1 << 29  # of a forward pass that can be replayed
-_LARGEST = 1 << 24  # bytes of one copied tensor; a larger one is the data set, and not the batch
+_CALLS = 20_000  # the most calls in one generation of the tape
+_BYTES = 1 << 29  # the most memory that a forward pass may need if it is to be replayed
+_LARGEST = 1 << 24  # the most bytes in a tensor that is copied; a larger one is taken to be the data set, not the batch
 _PLAIN = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format})
-_ITEMS = 1024
+_ITEMS = 1024  # the most items in a list or array argument that is kept
 # These take only a shape, a dtype or a device from their tensor argument.
 SHAPED_LIKE = frozenset(
     {f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")}
     | {f"new_{kind}" for kind in ("zeros", "ones", "empty", "full")}
     | {"new"}
 )
+# These read the elements of their first argument only.
 FIRST_ONLY = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """What a tensor held from one write to the next.
+    """Stands for a tensor on the tape. A write to the tensor gives it a new `Value`.
 
     Attributes:
-        call: The call that made it, as its output number `index`. None for a parameter or an unseen origin.
-        parameter: It is a parameter; `weight` is its record, and `made` the line that constructed its layer.
-        learned: It is computed from a parameter.
-        graph: It requires grad.
-        span: Its least and greatest element, if those were read.
-        data: A copy, if it cannot be computed again and the pass is kept for experiments.
+        learned: Whether it is computed from a parameter, with or without a graph.
+        graph: Whether it requires grad.
+        call: The call that made it, as its output number `index`. It is None for a parameter, or if no call was seen.
+        parameter: Whether it is a parameter. Then `weight` is its record, and `made` the line that constructed its
+            layer.
+        span: Its smallest and largest element, if those were read.
+        data: A copy of the tensor for the experiments, if a replay cannot compute it again.
     """
 
     shape: tuple[int, ...]
@@ -64,12 +66,13 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """One torch call, with a `Value` in place of each tensor. An old one forgets its arguments.
+    """One torch call, with a `Value` in place of each tensor. Its arguments are dropped after two iterations.
 
     Attributes:
-        number: Counts calls.
-        gradients: Gradients were on.
-        marks: Those of its origin.
+        writes: Whether it changes a tensor in place.
+        gradients: Whether gradients were enabled.
+        number: Its position among all the calls of the run.
+        marks: The marks of its outputs' origin.
     """
 
     func: Any
@@ -99,13 +102,13 @@ class Call:
 
     @property
     def layer(self) -> Line | None:
-        """The line that constructed the layer that this call belongs to."""
+        """The line that constructed the layer which makes this call, if there is one."""
         return next((value.made for value in self.operands if value.made), self.site.layer)
 
     @property
     def line(self) -> Line:
         """The user's line for this call. In a Sequential, that is the one that made the layer."""
-        return ("container.py" in self.site.through and self.layer) or self.site.items or self.site.line
+        return ("container.py" in self.site.torch_files and self.layer) or self.site.getitem_line or self.site.line
 
 
 class Unknown:
@@ -113,12 +116,12 @@ class Unknown:
 
 
 class Tape:
-    """Holds no graph, and tensors only while `keeping`.
+    """The record of recent calls. It holds no graph, and holds tensors only while `keeping` is true.
 
     Attributes:
-        calls: Those since the last backward pass.
-        keep_until: The last iteration to keep for experiments.
-        keeping: All that it takes to replay `calls` has been kept.
+        calls: The calls since the last backward pass.
+        keep_until: The last iteration whose tensors are kept for experiments.
+        keeping: Whether every tensor that is needed to replay `calls` has been kept.
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -133,12 +136,12 @@ class Tape:
         self._iteration = 1
 
     def value(self, tensor: torch.Tensor) -> Value:
-        """What a tensor holds now."""
+        """The `Value` that stands for a tensor's present contents."""
         value = self.values.get(tensor)
         if value is None:
             value = Value(shape_of(tensor), tensor.dtype, tensor.requires_grad, tensor.requires_grad)
             weight = self.weights.table.get(tensor)
-            if isinstance(tensor, nn.Parameter) or (weight and weight.lasting):
+            if isinstance(tensor, nn.Parameter) or (weight and weight.persistent):
                 created = self.weights.created.get(tensor)
                 value.parameter = value.learned = True
                 value.made = created[0].line if created else None
@@ -214,7 +217,10 @@ class Tape:
             self.turn(self._iteration)
 
     def turn(self, iteration: int) -> None:
-        """Start a generation of calls, and forget the one before last. The first stays, for it prepared the data."""
+        """Start a new generation of calls, and drop the arguments of the one before last.
+
+        The first generation is never dropped, because it holds the calls that prepared the data.
+        """
         self._release()
         for call in self._older or ():
             call.args, call.kwargs, call.inputs, call.outputs, call.marks = (), {}, [], [], None

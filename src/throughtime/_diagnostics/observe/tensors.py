@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -27,20 +27,33 @@ def tensors(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def storage_of(tensor: torch.Tensor) -> object:
-    """What a tensor's views have in common, if it has any memory of its own."""
+    """A tensor's storage, which all its views share, or None if it has none."""
     return tensor.untyped_storage() if has_storage(tensor) else None
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    """A tensor's shape, or nothing if it has none."""
+    """A tensor's shape, or ``()`` for a nested tensor or a lazy parameter, which have none."""
     return () if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
 
 
 class WeakTable(Generic[V]):
-    """A weak dictionary by identity, since tensors compare by value."""
+    """A dictionary with weak keys that are compared by identity, because `==` on tensors compares their elements."""
+
+    _all: ClassVar[weakref.WeakSet[WeakTable[Any]]] = weakref.WeakSet()
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], V]] = {}
+        self._all.add(self)
+
+    def __del__(self) -> None:
+        self._entries.clear()  # the entries' callbacks refer to the dict, so it would live on until a collection
+
+    @classmethod
+    def discard_everywhere(cls, *keys: object) -> None:
+        """Remove some keys from every table, and with them the tables' weak references to the keys."""
+        for table in list(cls._all):
+            for key in keys:
+                table.discard(key)
 
     def get(self, key: object) -> V | None:
         entry = self._entries.get(id(key))

@@ -1,4 +1,4 @@
-"""A series of figures, summarised in constant memory."""
+"""Summarises a long series of numbers in constant memory."""
 
 from __future__ import annotations
 

@@ -12,46 +12,18 @@ from torch.overrides import TorchFunctionMode
 from ..._torch_private import BOOKKEEPING, FOREACH, SET_GRAD_ENABLED, DisableTorchFunction, functorch_active, is_tracing
 from . import names
 from .graph import Backward
-from .ops import DETACHING, Op
-from .origins import Cut, Origin, Pass
+from .ops import DETACHING, Op, name_set
+from .origins import Cut, Origin, PassRecord
 from .run import Action, Run
 from .sites import Site
 from .tensors import tensors
 from .updates import Updates
 from .weights import norm
 
-_IGNORED = frozenset(
-    [
-        "dim",
-        "size",
-        "numel",
-        "stride",
-        "ndimension",
-        "nelement",
-        "element_size",
-        "data_ptr",
-        "storage_offset",
-        "untyped_storage",
-        "get_device",
-        "is_contiguous",
-        "is_floating_point",
-        "is_complex",
-        "is_inference",
-        "register_hook",
-        "retain_grad",
-        "has_names",
-        "device",
-        "__len__",
-        "__hash__",
-        "__repr__",
-        "__format__",
-        "__bool__",
-        "__index__",
-        "__dir__",
-        "__reduce_ex__",
-        "__deepcopy__",
-        "__setstate__",
-    ]
+_IGNORED = name_set(
+    "dim size numel stride ndimension nelement element_size data_ptr storage_offset untyped_storage get_device "
+    "is_contiguous is_floating_point is_complex is_inference register_hook retain_grad has_names device __len__ "
+    "__hash__ __repr__ __format__ __bool__ __index__ __dir__ __reduce_ex__ __deepcopy__ __setstate__"
 )
 _PROPERTIES = frozenset({"data", "grad", "T", "mT", "real", "set data", "set grad", "set requires_grad"})
 _WRITING = frozenset({"__setitem__", "set data", "__iand__", "__ior__", "__ixor__", "__ipow__", "__idiv__"})
@@ -74,7 +46,7 @@ def _name(func: Any) -> str:
 
 
 class Watcher(TorchFunctionMode):
-    """Every function runs once, with its own arguments; all else here only reads."""
+    """Runs each torch function exactly once, with its own arguments, and tells the checks. It changes no tensor."""
 
     def __init__(self, run: Run, updates: Updates) -> None:
         super().__init__()
@@ -100,7 +72,7 @@ class Watcher(TorchFunctionMode):
             result = func(*args, **kwargs)
         except Exception as error:
             if op is not None:
-                self.guarded(self.run.tell, "on_op_error", op, error)
+                self.guarded(self.run.notify, "on_op_error", op, error)
             raise
         if op is not None:
             self.guarded(self._end, op, result)
@@ -111,7 +83,7 @@ class Watcher(TorchFunctionMode):
         return result
 
     def guarded(self, action: Callable[..., Any], *details: Any) -> Any:
-        """Run our own code, unseen by torch function modes and subclasses, and never let it fail the script."""
+        """Run the doctor's own code, hidden from `__torch_function__`. An exception is recorded, and not raised."""
         try:
             with DisableTorchFunction():
                 return action(*details)
@@ -123,7 +95,7 @@ class Watcher(TorchFunctionMode):
         return self.run.sites.at(sys._getframe(1))
 
     def rewrapped(self, name: str, given: object, result: torch.Tensor) -> None:
-        """Follow a constructor that torch function modes do not see."""
+        """Record a call of a tensor constructor that `__torch_function__` does not see, such as `from_numpy`."""
         self._end(self._op(None, name, (given,), {}, self.site()), result)
 
     def _begin(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op | None:
@@ -131,7 +103,7 @@ class Watcher(TorchFunctionMode):
         if name == "grad":
             weight = self.run.weights.table.get(args[0])
             if weight and caller.f_code.co_filename.endswith("clip_grad.py") and self._clips():
-                self.run.tell("on_gradient", weight, "clip", self.run.sites.at(caller))
+                self.run.notify("on_gradient", weight, "clip", self.run.sites.at(caller))
             return None
         if name == SET_GRAD_ENABLED:
             if args[0]:
@@ -147,16 +119,16 @@ class Watcher(TorchFunctionMode):
             return None
         if name == "set grad":
             if weight := self.run.weights.table.get(args[0]):
-                self.run.tell("on_gradient", weight, "clear" if args[1] is None else "write", site)
+                self.run.notify("on_gradient", weight, "clear" if args[1] is None else "write", site)
             return None
-        if "clip_grad.py" not in site.through:
+        if "clip_grad.py" not in site.torch_files:
             return self._op(func, name, args, kwargs, site)
         if name == "tensor" and self._clips():  # torch makes up a norm of 0 when it has no gradients
-            self.run.tell("on_empty_clip", site)
+            self.run.notify("on_empty_clip", site)
         return None
 
     def _clips(self) -> bool:
-        """Whether torch's clipping is running with a real bound; a huge one only measures the norm."""
+        """Whether torch's clipping is running with a real limit. People pass a huge one just to measure the norm."""
         for frame in self.run.sites.frames(sys._getframe(4)):
             if not frame.f_code.co_filename.endswith("clip_grad.py"):
                 break
@@ -167,17 +139,18 @@ class Watcher(TorchFunctionMode):
 
     def _note_gradient(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         lineage, weight = self.run.lineage, self.run.weights.table.get(parameter)
-        self._note_relay(parameter)
+        self._note_forwarded_gradient(parameter)
         known = lineage.table.get(gradient)
         if weight and not (known and known.is_gradient):
             origin = lineage.new(self.site(), "grad")
             origin.alias, origin.is_gradient = weight, True
             lineage.table.set(gradient, origin)
 
-    def _note_relay(self, leaf: torch.Tensor) -> None:
+    def _note_forwarded_gradient(self, leaf: torch.Tensor) -> None:
+        """The script reads this leaf's gradient. If the leaf was detached from a graph, that cut is deliberate."""
         if origin := self.run.lineage.table.get(leaf):
             for cut in origin.marked(Cut):
-                cut.site.relayed = True
+                cut.site.gradient_forwarded = True
 
     def _op(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> Op:
         lineage = self.run.lineage
@@ -188,8 +161,8 @@ class Watcher(TorchFunctionMode):
         elif name in _WRITING or kwargs.get("inplace") or (name[-1] == "_" != name[-2] and name not in _NOT_WRITING):
             written = tensors(args[:1]) or inputs[:1]
         sources = [lineage.of(tensor, site) for tensor in inputs]
-        call = None if site.managed else self.run.tape.begin(func, name, args, kwargs, site, bool(written))
-        if not site.known:
+        call = None if site.opaque else self.run.tape.begin(func, name, args, kwargs, site, bool(written))
+        if not site.looked_up:
             self.run.look_up(site)
         return Op(name, args, kwargs, site, inputs, sources, written, [], False, lineage.new(site, name), call)
 
@@ -201,8 +174,8 @@ class Watcher(TorchFunctionMode):
         if not (unchanged or self._touches_weights(op)):
             self.run.lineage.follow(op)
             self.run.tape.end(op.call, op.outputs, op.origin)
-            self.run.tell("on_op", op)
-        self.run.tell(op.name, op)
+            self.run.notify("on_op", op)
+        self.run.notify(op.name, op)
 
     def _touches_weights(self, op: Op) -> bool:
         """Report what an operation does to weights and their gradients. True if it writes to one."""
@@ -217,14 +190,14 @@ class Watcher(TorchFunctionMode):
             if op.written and any(tensor is target for target in op.written):
                 wrote = True
                 if is_gradient:
-                    run.tell("on_gradient", weight, _action(op), op.site)
-                elif weight.lasting or weight.gradients:
+                    run.notify("on_gradient", weight, _action(op), op.site)
+                elif weight.persistent or weight.gradients:
                     self.updates.written(weight, op)
-                run.tell("on_op", op)
+                run.notify("on_op", op)
             elif index == 0 and op.name in _ALIASING and not op.graph:
                 op.origin.alias, op.origin.is_gradient = weight, is_gradient
             elif is_gradient:
-                run.tell("on_gradient", weight, "read", op.site)
+                run.notify("on_gradient", weight, "read", op.site)
         return wrote
 
     def _backward(self, func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -236,7 +209,7 @@ class Watcher(TorchFunctionMode):
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self.guarded(self.run.tell, "on_backward_error", backward, error)
+            self.guarded(self.run.notify, "on_backward_error", backward, error)
             raise
         self.guarded(self._end_backward, backward)
         if not backward.accumulates and not backward.create_graph:
@@ -245,7 +218,7 @@ class Watcher(TorchFunctionMode):
 
     def _begin_backward(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Backward | None:
         run, site = self.run, self.site()
-        if site.managed and name != "backward":
+        if site.opaque and name != "backward":
             return None
         roots, create = tensors(args[:1]), bool(kwargs.get("create_graph"))
         given = tensors(kwargs.get(key) for key in ("gradient", "grad_tensors", "grad_outputs"))
@@ -253,20 +226,20 @@ class Watcher(TorchFunctionMode):
         loss = Origin(origins[0].site if origins else site, origins[0].op if origins else name, 0, run.iteration)
         for origin in origins:
             loss.weights |= origin.weights
-            loss.looped |= origin.looped
+            loss.reused_weights |= origin.reused_weights
             loss.inherit(origin.marks)
-        record = Pass(site, run.iteration, run.updates, bool(kwargs.get("retain_graph")))
+        record = PassRecord(site, run.iteration, run.updates, bool(kwargs.get("retain_graph")))
         backward = Backward(record, roots, given, name == "backward", create, loss)
         backward.walk(run.lineage.key)
         only = tensors([kwargs.get("inputs"), *args[1:2]])
         for leaf in only:
-            self._note_relay(leaf)
+            self._note_forwarded_gradient(leaf)
         for leaf in only or backward.leaves:
             backward.weights |= run.lineage.bit(leaf) if leaf.is_leaf else 0
         outside = [gradient for _, gradient in backward.injected()] or [g for g in given if g.numel() > 1]
         backward.outside = norm(outside)
         run.weights.name(run.frames()[::-1])
-        run.tell("on_backward", backward)
+        run.notify("on_backward", backward)
         return backward
 
     def _end_backward(self, backward: Backward) -> None:
@@ -274,8 +247,8 @@ class Watcher(TorchFunctionMode):
             for weight in self.run.weights.among(backward.weights):
                 weight.gradients += weight.grad is not None
             self.updates.pending |= backward.weights
-        self.run.tell("on_backward_done", backward)
-        backward.spend()
+        self.run.notify("on_backward_done", backward)
+        backward.mark_backpropagated()
         self.run.last_backward = self.run.lineage.tick
         if not backward.create_graph:
             self.run.lineage.iteration += 1
@@ -283,7 +256,7 @@ class Watcher(TorchFunctionMode):
 
 
 def _transformed() -> bool:
-    """Whether tensors are stand-ins, or our reading them would be recorded."""
+    """Whether a `torch.func` transform or a tracer is running. Tensors are then placeholders that we must not read."""
     return functorch_active() or is_tracing()
 
 

@@ -18,8 +18,8 @@ from .tensors import WeakTable, shape_of
 
 
 @dataclass(eq=False)
-class Trainer:
-    """An optimizer: where it was made, which weights it holds and how often it has stepped."""
+class OptimizerRecord:
+    """An optimizer: where and at which tick it was made, which weights it holds, and how often it has stepped."""
 
     name: str
     line: Line | None
@@ -30,25 +30,27 @@ class Trainer:
 
 @dataclass(eq=False)
 class Weight:
-    """A leaf tensor that requires grad.
+    """The record of a leaf tensor that requires grad.
 
     Attributes:
-        lasting: It is a parameter, a module's attribute or in an optimizer, rather than an input.
+        tensor: Returns the tensor, or None once it has been freed.
+        persistent: Whether it is a parameter, a module's attribute or held by an optimizer, and not just an input.
         gradients: How many calls of `backward()` gave it a gradient.
-        written: It was changed other than by an optimizer, during training or to follow another weight.
-        hidden: The attribute, a plain container or tensor, that hides it from `parameters()`, and its line.
-        evaluating: Its module was in eval mode during an update.
+        written: Whether the script trains it without an optimizer, or copies another weight into it.
+        hidden: If `parameters()` misses it because it is in a plain attribute, that attribute's name and line.
+        evaluating: Whether its module was in eval mode when its name was looked up, at a backward pass.
+        created: The site and the tick at which it was made.
     """
 
     tensor: Callable[[], torch.Tensor | None]
     bit: int
-    lasting: bool
+    persistent: bool
     name: str
     shape: tuple[int, ...]
     named: bool = False
     gradients: int = 0
     written: bool = False
-    trainers: list[Trainer] = field(default_factory=list)
+    optimizers: list[OptimizerRecord] = field(default_factory=list)
     hidden: tuple[str, Line | None] | None = None
     evaluating: bool = False
     created: tuple[Site, int] | None = None
@@ -63,7 +65,7 @@ class Weight:
 
     @property
     def trained(self) -> bool:
-        return bool(self.written or (self.gradients and any(trainer.steps for trainer in self.trainers)))
+        return bool(self.written or (self.gradients and any(optimizer.steps for optimizer in self.optimizers)))
 
 
 def norm(tensors: Iterable[torch.Tensor | None]) -> float | None:
@@ -77,23 +79,23 @@ def gradient_norm(weights: Iterable[Weight]) -> float | None:
 
 
 class Weights:
-    """The register of weights."""
+    """The records of all the weights of a run."""
 
     def __init__(self) -> None:
         self.all: list[Weight] = []
         self.table: WeakTable[Weight] = WeakTable()
-        self.created: WeakTable[tuple[Site, int]] = (
-            WeakTable()
-        )  # where, and at which tick, parameters and modules were made
+        # Where, and at which tick, each parameter and module was made.
+        self.created: WeakTable[tuple[Site, int]] = WeakTable()
         self._searches = 0
 
     def of(self, tensor: torch.Tensor) -> Weight:
         """The record of a leaf, made on first sight."""
         weight = self.table.get(tensor)
         if weight is None:
-            # Inputs that require grad come and go, so they hand on their bits; parameters do when there are many.
+            # Reuse the bit of an input that has been freed. Reuse those of freed parameters only if there are very
+            # many.
             crowded = len(self.all) > 4096
-            dead = (i for i, old in enumerate(self.all) if old.tensor() is None and (crowded or not old.lasting))
+            dead = (i for i, old in enumerate(self.all) if old.tensor() is None and (crowded or not old.persistent))
             index = next(dead, len(self.all))
             shape = shape_of(tensor)
             name = f"a tensor of shape {list(shape)}"
@@ -104,12 +106,14 @@ class Weights:
         return weight
 
     def among(self, mask: int) -> Iterator[Weight]:
+        """The weights whose bits are set in `mask`."""
         while mask:
             lowest = mask & -mask
             yield self.all[lowest.bit_length() - 1]
             mask ^= lowest
 
     def listed(self, mask: int) -> str:
+        """The names of the weights in `mask`, for a message."""
         return names.listed(weight.name for weight in self.among(mask))
 
     def name(self, frames: list[FrameType]) -> None:
@@ -143,4 +147,4 @@ class Weights:
                 weight = self.table.get(item)
                 if weight and not any(item is parameter for parameter in module.parameters()):
                     weight.hidden = key, next(iter(source.assignments(file, key)), None)
-                    weight.name, weight.lasting = path, True
+                    weight.name, weight.persistent = path, True

@@ -8,7 +8,7 @@ import operator
 from typing import Any, NamedTuple
 
 from ..._torch_private import PACK, UNPACK
-from ..observe.ops import ATTENTION, FACTORIES
+from ..observe.ops import ATTENTION, FACTORIES, Recurrence
 from ..observe.sites import Line
 from ..observe.tape import SHAPED_LIKE, Call, Value
 from .calls import (
@@ -20,12 +20,14 @@ from .calls import (
     PRODUCTS,
     REPEATS,
     RESHAPES,
-    Layer,
+    layer_of,
     source_of,
 )
 
 
 class Axis(NamedTuple):
+    """One axis of a value on the tape."""
+
     value: Value
     dim: int
 
@@ -34,8 +36,8 @@ class Axis(NamedTuple):
         return self.value.shape[self.dim]
 
 
-def trail(value: Value, dim: int) -> list[Axis]:
-    """An axis, and the same axis in each earlier value that has it. The last one's call made it."""
+def axis_history(value: Value, dim: int) -> list[Axis]:
+    """An axis, followed by the same axis in each earlier value that has it. The call of the last value created it."""
     found = [Axis(value, dim % len(value.shape))]
     while (call := found[-1].value.call) and call.inputs and (before := _before(call, found[-1])):
         if not (0 <= before.dim < len(before.value.shape)) or before.size != found[-1].size:
@@ -45,9 +47,10 @@ def trail(value: Value, dim: int) -> list[Axis]:
 
 
 def _before(call: Call, axis: Axis) -> Axis | None:
+    """The axis of one of a call's inputs that becomes `axis` of its output, or None if the call creates that axis."""
     name, x, (value, dim) = call.name, call.inputs[0], axis
     rank = len(value.shape)
-    if layer := Layer.of(call):
+    if layer := layer_of(call):
         return _recurrent(layer, axis)
     if name == UNPACK:
         time = int(call.argument(2, "batch_first"))
@@ -74,7 +77,7 @@ def _before(call: Call, axis: Axis) -> Axis | None:
         return None if dim == new or (name == "pad_sequence" and dim < 2) else Axis(x, dim - (dim > new))
     if name in PRODUCTS and len(call.inputs) > 1 and dim == rank - 1 and len(call.inputs[1].shape) > 1:
         return Axis(call.inputs[1], len(call.inputs[1].shape) - 1)
-    if name in REPEATS and axis.size == 1:  # it was the place to make more
+    if name in REPEATS and axis.size == 1:  # the user could have repeated it here, so this line chose its size
         return None
     if name in FACTORIES and not name.endswith("_like"):
         return None
@@ -89,7 +92,7 @@ def _is_blank(value: Value) -> bool:
     return value.call is not None and value.call.name in FACTORIES - SHAPED_LIKE
 
 
-def _recurrent(layer: Layer, axis: Axis) -> Axis | None:
+def _recurrent(layer: Recurrence[Value], axis: Axis) -> Axis | None:
     (value, dim), x = axis, layer.x
     if dim == len(value.shape) - 1:
         return None
@@ -124,7 +127,7 @@ def _order(call: Call, rank: int) -> list[int]:
 
 
 def indexed(call: Call) -> tuple[list[int | None], dict[int, Any]]:
-    """For `x[...]`: the axis of x behind each axis of the result, and the index that each axis of x is given."""
+    """For a call `x[...]`: the axis of x that each axis of the result comes from, and the index for each axis of x."""
     items = list(call.args[1]) if isinstance(call.args[1], tuple) else [call.args[1]]
     rest = [slice(None)] * (len(call.inputs[0].shape) - sum(item is not None and item is not ... for item in items))
     gap = next((i for i, item in enumerate(items) if item is ...), len(items))
@@ -143,8 +146,8 @@ def indexed(call: Call) -> tuple[list[int | None], dict[int, Any]]:
     return kept, given
 
 
-def picked(call: Call) -> dict[int, int]:
-    """The axes of which a call takes a single position, each with that position as it was written."""
+def single_indices(call: Call) -> dict[int, int]:
+    """The axes along which a call takes a single position, as ``x[:, -1]`` does, each with the index as written."""
     if call.name == "select" and call.args:
         return {call.argument(1, "dim") % len(call.inputs[0].shape): call.argument(2, "index")}
     found = {}
@@ -158,22 +161,22 @@ def picked(call: Call) -> dict[int, int]:
     return found
 
 
-def samples_of(axis: Axis) -> str | None:
-    """What put samples side by side along an axis, if its own call did."""
+def sample_source(axis: Axis) -> str | None:
+    """Words for what stacked the samples of a batch along this axis, if the call that made its value did so."""
     call = axis.value.call
     if call is None or not call.inputs:
         return None
     if call.name == "pad_sequence":
         return "`pad_sequence`" if axis.dim == int(not call.argument(1, "batch_first")) else None
     if call.name == "stack" and call.site.loader:
-        collating = "collate.py" in call.site.through or "collate" in call.site.line.function
+        collating = "collate.py" in call.site.torch_files or "collate" in call.site.line.function
         return "the DataLoader" if collating and axis.dim == call.argument(1, "dim", 0) else None
     if call.name == "__getitem__" and axis.size > 1:
         kept, given = indexed(call)
         rows = given.get(kept[axis.dim]) if len(kept) == len(axis.value.shape) else None  # type: ignore[arg-type]
         if isinstance(rows, Value) and len(rows.shape) == 1 and not axis.value.learned and _drawn(rows):
             fewer = axis.size < call.inputs[0].shape[kept[axis.dim] or 0]
-            return f"the random choice at {call.line}" if fewer else None
+            return f"the random choice at {call.line}" if fewer else None  # `find_shuffler` looks for "random"
     return None
 
 
@@ -185,7 +188,7 @@ def _drawn(rows: Value) -> bool:
     return rows.call is not None and rows.call.name in ("randperm", "randint")
 
 
-def traded(call: Call | None) -> bool:
+def imitates_transpose(call: Call | None) -> bool:
     """Whether a reshape gives the shape that a transpose would, which mixes up what the axes hold."""
     if call is None or call.name not in ("view", "reshape") or not call.inputs or not call.outputs:
         return False
@@ -201,13 +204,13 @@ def traded(call: Call | None) -> bool:
     return not merges_into_it(before) and any(map(merges_into_it, itertools.permutations(before)))
 
 
-def meaning(value: Value, dim: int) -> str | None:
+def axis_meaning(value: Value, dim: int) -> str | None:
     """What an axis holds, in the terms of recurrent models."""
-    axes = trail(value, dim)
-    if any(map(samples_of, axes)):
+    axes = axis_history(value, dim)
+    if any(map(sample_source, axes)):
         return "batch"
     for each, position in axes:
-        if layer := Layer.of(each.call):
+        if layer := layer_of(each.call):
             if position == len(each.shape) - 1:
                 return "units × 2 directions" if layer.bidirectional and not each.index else "units"
             if each.index and position == 0 and len(each.shape) == 3:
@@ -225,18 +228,18 @@ def meaning(value: Value, dim: int) -> str | None:
 
 def described(value: Value) -> str:
     """A shape with the meaning of its axes, such as ``[16 (batch), 6 (time), 12 (units)]``."""
-    meanings = [meaning(value, dim) for dim in range(len(value.shape))]
+    meanings = [axis_meaning(value, dim) for dim in range(len(value.shape))]
     if not any(meanings):
         return str(list(value.shape))
     return f"[{', '.join(f'{n} ({what})' if what else str(n) for n, what in zip(value.shape, meanings, strict=True))}]"
 
 
-def maker(value: Value, dim: int) -> tuple[Call, Line] | None:
-    """The call that gave an axis its size, and the line that chose it: for a layer, the one that constructed it."""
-    call = trail(value, dim)[-1].value.call
+def axis_maker(value: Value, dim: int) -> tuple[Call, Line] | None:
+    """The call that gave an axis its size, and the line that chose that size. For a layer, that is its constructor."""
+    call = axis_history(value, dim)[-1].value.call
     if call is None:
         return None
-    sized_by_layer = call.name not in MOVES | JOINS and (call.weights or not call.site.direct)
+    sized_by_layer = call.name not in MOVES | JOINS and (call.weights or not call.site.by_user)
     return call, (call.layer if sized_by_layer else None) or call.line
 
 

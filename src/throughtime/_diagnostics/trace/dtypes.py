@@ -9,16 +9,17 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..._torch_private import PACK
 from ..observe import names, source
+from ..observe.check import Cause
 from ..observe.ops import CELLS, RECURRENT
-from ..observe.run import Cause, Run
+from ..observe.run import Run
 from ..observe.sites import Line, Site
 from ..observe.tape import Call, Value
 from ..observe.tensors import tensors
-from .calls import CLASSIFYING, Layer, source_of
+from .calls import CLASSIFYING, layer_of, source_of
 
 
-def entry(run: Run, value: Value, frames: list[FrameType]) -> Line | None:
-    """The line that made a value. One that no call was seen to make is found by its name."""
+def creation_line(run: Run, value: Value, frames: list[FrameType]) -> Line | None:
+    """The line that made a value. If no call was seen to make it, this is the line that assigns its variable."""
     if value.call is not None:
         return value.call.line
     for name, held in names.visible(frames[::-1]):
@@ -26,7 +27,7 @@ def entry(run: Run, value: Value, frames: list[FrameType]) -> Line | None:
             key = name.partition("[")[0].rpartition(".")[2]
             files = (frame.f_code.co_filename for frame in frames)
             anywhere = (line for file in files for line in source.assignments(file, key))
-            if key != "tensors" and (line := source.binding(key, frames) or next(anywhere, None)):
+            if key != "tensors" and (line := source.last_assignment(key, frames) or next(anywhere, None)):
                 return line
     return None
 
@@ -34,13 +35,13 @@ def entry(run: Run, value: Value, frames: list[FrameType]) -> Line | None:
 def wrong_dtype(
     run: Run, value: Value, wanted: torch.dtype, user: str, site: Site, frames: list[tuple[FrameType, int]]
 ) -> Cause:
-    """`user` needs `wanted`, and got a value of another dtype."""
+    """Explain that the operation described by `user` needs the dtype `wanted`, and got `value`, which has another."""
     first = value
     while first.call and (same := [each for each in first.call.operands if each.dtype == value.dtype]):
         first = same[0]
-    line = entry(run, first, [frame for frame, _ in frames])
+    line = creation_line(run, first, [frame for frame, _ in frames])
     have, want = (str(dtype).removeprefix("torch.") for dtype in (value.dtype, wanted))
-    message = f"{user} needs {want}, but gets {have}." + (f" The values are {have} from this line on." if line else "")
+    message = f"{user} needs {want}, but gets {have}." + (f" The values become {have} in this line." if line else "")
     if value.dtype == torch.float64 and first.call and first.call.name in ("from_numpy", "tensor", "as_tensor"):
         message += " NumPy's default is float64, and torch keeps it."
     fix = f"Convert them with .to(torch.{want})."
@@ -49,7 +50,7 @@ def wrong_dtype(
         and not value.dtype.is_floating_point
         and any(kind in user for kind in ("LSTM", "GRU", "RNN"))
     ):
-        fix += " Token ids go through nn.Embedding or one_hot first."
+        fix += " If they are token ids, pass them through nn.Embedding or one_hot instead."
     used = site.caller if line in (None, site.line) else site.line
     return Cause("wrong-type", line or site.line, message, fix, (used, "The values are used here."))
 
@@ -71,26 +72,24 @@ def odd_dtype(call: Call) -> tuple[Value, torch.dtype] | None:
 
 
 def not_a_tensor(run: Run, name: str, held: object, site: Site, in_sequential: bool) -> Cause | None:
-    """A recurrent layer's result, or part of it, was used as if it were one tensor."""
+    """Explain an error from using the tuple `held`, which a recurrent layer returned, as if it were one tensor."""
     parts = tensors([held.data if isinstance(held, PackedSequence) else held]) if isinstance(held, tuple) else []
     values = [source_of(run.tape.value(part)) for part in parts]
     call = next((value.call for value in values if value.call), None)
     if call is None:
         return None
-    what, returned = names.quoted(name, "The input"), (call.line, "The layer returns it here.")
-    if isinstance(held, PackedSequence) and (Layer.of(call) or call.name == PACK):
+    what, returned = names.quoted(name, "The input"), (call.line, "The PackedSequence is made here.")
+    if isinstance(held, PackedSequence) and (layer_of(call) or call.name == PACK):
         fix = "Unpack it with pad_packed_sequence, or use the layer's final state."
         return Cause("wrong-type", site.line, f"{what} is a PackedSequence, not a tensor.", fix, returned)
     if call.name in RECURRENT - CELLS and values[0].index == 0:
         message = f"This layer returns (output, state), and {site.line} uses that pair as if it were the output."
-        fix = (
-            "nn.Sequential cannot take the pair apart: call the layer yourself."
-            if in_sequential
-            else "Write `output, state = ...`."
-        )
+        fix = "Unpack the pair: `output, state = layer(...)`."
+        if in_sequential:
+            fix = f"nn.Sequential cannot unpack the pair, so call the layer in a forward method of your own. {fix}"
         return Cause("wrong-type", call.line, message, fix, (site.line, "The pair is used here."))
     if len(parts) == 2 and parts[0].shape[:-1] == parts[1].shape[:-1]:
         message = f"{what} is an LSTM's state, the pair (h, c), but it is used as one tensor."
-        fix = "Take h from the pair, or treat h and c one by one."
+        fix = "Take h from the pair, or apply the operation to h and to c separately."
         return Cause("wrong-type", site.line, message, fix, (call.line, "The pair is made here."))
     return None

@@ -1,4 +1,4 @@
-"""Says why one of torch's recurrent layers refused its input or its state, and where that was made."""
+"""Explains why one of torch's recurrent layers raised an error for its input or its state."""
 
 from __future__ import annotations
 
@@ -8,20 +8,21 @@ import torch
 from torch import nn
 
 from ..observe import names, source
+from ..observe.check import Cause
 from ..observe.ops import FACTORIES
-from ..observe.run import Cause, Run
+from ..observe.run import Run
 from ..observe.sites import Line, Site
 from ..observe.tape import Value
 from ..observe.tensors import tensors
-from .axes import described, maker, samples_of, trail
-from .calls import MOVES, Layer, at, chain, last_layout, source_of, users_call
+from .axes import axis_history, axis_maker, described, sample_source
+from .calls import MOVES, chain, last_layout, last_user_call, layer_of, other_line, source_of
 from .dtypes import wrong_dtype
 
-SWAP_FIX = "Give the layer batch_first={}, or swap the first two axes of its input with transpose(0, 1)."
+SWAP_FIX = "Create the layer with batch_first={}, or swap the first two axes of its input with transpose(0, 1)."
 Frames = list[tuple[FrameType, int]]
 
 
-def refused(
+def explain_failure(
     run: Run, layer: nn.RNNBase | nn.RNNCellBase, x: object, hx: object, site: Site, frames: Frames
 ) -> Cause | None:
     """The first thing that is wrong with a layer's arguments. `frames` are the user's, outermost first."""
@@ -30,7 +31,7 @@ def refused(
     if not isinstance(data, torch.Tensor):
         return None
     weight, given = next(layer.parameters()), run.tape.value(data)
-    made, kind = run.made(weight, site), f"the {type(layer).__name__} at {site.line}"
+    made, kind = run.construction_line(weight, site), f"the {type(layer).__name__} at {site.line}"
     for tensor in (data, *tensors([hx])):
         if tensor.dtype != weight.dtype and not torch.is_autocast_enabled(weight.device.type):
             return wrong_dtype(run, run.tape.value(tensor), weight.dtype, kind, site, frames)
@@ -54,35 +55,45 @@ def refused(
 def _input(layer: nn.RNNBase | nn.RNNCellBase, x: Value, kind: str, made: Line, site: Site) -> Cause:
     whole = isinstance(layer, nn.RNNBase)
     axes = "batch" if not whole else "batch, time" if layer.batch_first else "time, batch"
-    message = f"{kind} takes [{axes}, {layer.input_size}], with input_size={layer.input_size}, but gets {described(x)}."
+    message = (
+        f"{kind} has input_size={layer.input_size}, so it expects the shape [{axes}, {layer.input_size}]. But it gets "
+        f"{described(x)}."
+    )
     layout, declared = last_layout(x), (made, "The layer's input_size is set here.")
     if len(x.shape) != 2 + whole or layer.input_size in x.shape[1:-1]:
-        fix = "Rearrange the input so that each step's features are its last axis; unsqueeze(-1) adds a single one."
+        fix = (
+            "Rearrange the input so that the features of each step are on the last axis. If there is only one feature, "
+            "add that axis with unsqueeze(-1)."
+        )
         if layer.input_size != 1 and not layout and not x.learned and len(x.shape) <= 3:
             fix = f"input_size is the number of features in one step, not of steps. {fix}"
             return Cause("shape-mismatch", made, message, fix, (site.line, "The input is passed here."))
         if layout:
             return Cause("shape-mismatch", layout.line, message, fix, (site.line, "The input is passed here."))
         return Cause("shape-mismatch", site.line, message, fix, (site.caller, "The input is passed in here."))
-    fix = f"Set input_size={x.shape[-1]}, the number of features in one step, or give the layer {layer.input_size}."
-    found = maker(x, -1)
-    if found and found[0].name in MOVES and found[0].site.direct and not found[0].site.loader:
+    fix = (
+        f"Set input_size={x.shape[-1]}, which is the number of features in one step, or give the layer an input with "
+        f"{layer.input_size} features."
+    )
+    found = axis_maker(x, -1)
+    if found and found[0].name in MOVES and found[0].site.by_user and not found[0].site.loader:
         return Cause("shape-mismatch", found[1], f"{message} Its last axis is made here.", fix, declared)
     other = (
-        (found[1], f"The last axis gets its size, {x.shape[-1]}, here.") if found else (site.line, "It is called here.")
+        (found[1], f"The last axis gets its size, {x.shape[-1]}, here.")
+        if found
+        else (site.line, "The layer is called here.")
     )
     return Cause("shape-mismatch", made, message, fix, other)
 
 
 def _structure(state: Value, pair: bool, single: bool, kind: str, site: Site) -> Cause:
     wanted = "a pair (h, c)" if pair else "one tensor, h"
-    message = f"The state of {kind} is {wanted}, but it is given {'one tensor' if single else 'a tuple'}, made here."
+    message = f"The state of {kind} must be {wanted}, but the layer is given {'one tensor' if single else 'a tuple'}."
     fix = "Pass (h, c), two tensors of the same shape, or None." if pair else "Pass h alone: only an LSTM has a c."
-    call = users_call(state)
-    if call is None or Layer.of(source_of(state).call):  # another layer's state, of which too much or little is passed
-        return Cause(
-            "state-shape", site.line, message.replace(", made here", ""), fix, at(call, "The state is made here.")
-        )
+    call = last_user_call(state)
+    if call is None or layer_of(source_of(state).call):  # another layer's state, of which too much or little is passed
+        return Cause("state-shape", site.line, message, fix, other_line(call, "The state is made here."))
+    message += " That state is made in this line."
     return Cause("state-shape", call.line, message, fix, (site.line, "The state is passed here."))
 
 
@@ -109,12 +120,15 @@ def _state(
     wanted = [*rows, *([batch] if batched else []), units]
     if list(state.shape) == wanted:
         return None
-    message = f"The state of {kind} must be {wanted}, that is [{axes}], but it is {described(state)}."
+    message = f"The state of {kind} must have the shape {wanted}, that is [{axes}], but it has {described(state)}."
     if not batched and len(state.shape) == 2 + whole:
         message = (
-            f"{kind} gets an input of {described(x)}, which it takes for one sample, and a state of {described(state)}."
+            f"{kind} gets an input of shape {described(x)}, which it reads as one sample with no batch axis. But its "
+            f"state, of shape {described(state)}, does have a batch axis."
         )
-        fix = "Give the input its missing axis: unsqueeze(-1) for one feature, or a batch or time axis of size 1."
+        fix = (
+            "Add the missing axis to the input: unsqueeze(-1) for a single feature, or a batch or time axis of size 1."
+        )
         layout = last_layout(x)
         return Cause(
             "shape-mismatch",
@@ -124,25 +138,29 @@ def _state(
             (site.caller, "The input is passed in here.") if not layout else passed,
         )
     if len(state.shape) != len(wanted):
-        call = users_call(state)
-        fix = f"Give the state the shape {wanted}." + (" Its first axis is there even for one layer." if whole else "")
+        call = last_user_call(state)
+        fix = f"Give the state the shape {wanted}." + (" It needs its first axis even for one layer." if whole else "")
         return Cause("state-shape", call.line if call else site.line, message, fix, passed)
     wrong = next(i for i, size in enumerate(wanted) if size != state.shape[i])
     if batched and wrong == len(wanted) - 2 and (not whole or state.shape[0] == rows[0]):
         have = state.shape[wrong]
         if whole and not packed and have == x.shape[1 - dim] and not site.reached and run.iteration == 1:
             return _swapped(layer, x, state, made, site)
-        return other_batch(run, state, tensor, have, batch, site, frames)
-    fix = f"Make the state {wanted}."
+        return batch_mismatch(run, state, tensor, have, batch, site, frames)
+    fix = f"Give the state the shape {wanted}."
     if isinstance(layer, nn.RNNBase) and wrong == 0:
         directions = "2 directions" if layer.bidirectional else "1 direction"
         message += f" The layer has {layer.num_layers} layer{'s' * (layer.num_layers > 1)} and {directions}."
         fix = (
-            f"Give the state one row for each layer and direction, {rows[0]} in all. batch_first does not apply to it."
+            f"Give the state's first axis the size {rows[0]}, one entry for each layer and direction. batch_first does "
+            "not apply to the state."
         )
-    found, call = maker(state, wrong), users_call(state)
-    if found and Layer.of(found[0]):  # an encoder's state
-        message += f" It comes from the layer at {found[0].site.line}, which has other layers, directions or units."
+    found, call = axis_maker(state, wrong), last_user_call(state)
+    if found and layer_of(found[0]):  # an encoder's state
+        message += (
+            f" The state comes from the layer at {found[0].site.line}, which has a different number of layers, "
+            "directions or units."
+        )
         line = call.line if call and call is not found[0] else site.line
         return Cause("state-shape", line, message, fix, (made, "The layer that gets the state is made here."))
     return Cause("state-shape", found[1] if found else site.line, message, fix, passed)
@@ -156,47 +174,47 @@ def _packed_batch(data: Value) -> int:
 def _swapped(layer: nn.Module, x: Value, state: Value, made: Line, site: Site) -> Cause:
     rows, dim = state.shape[1], int(not layer.batch_first)
     message = (
-        f"The input at {site.line} has shape {list(x.shape)} and the state has {rows} rows, but with batch_first="
-        f"{layer.batch_first} the layer takes {x.shape[dim]} for the batch and {rows} for the time."
+        f"The input at {site.line} has the shape {list(x.shape)}, and the state is for a batch of {rows}. But with "
+        f"batch_first={layer.batch_first}, the layer reads the input as {x.shape[dim]} sequences of {rows} steps."
     )
-    found = maker(state, 1)
-    other = (found[1], f"The state gets its {rows} rows here.") if found else None
-    if found and any(map(samples_of, trail(x, dim))):  # the layer agrees with the data
+    found = axis_maker(state, 1)
+    other = (found[1], f"The state gets its batch size, {rows}, here.") if found else None
+    if found and any(map(sample_source, axis_history(x, dim))):  # the layer agrees with the data
         fix = "Take the state's batch size from the batch axis of the input."
         return Cause("state-batch-mismatch", found[1], message, fix, (made, "batch_first is set here."))
     return Cause("axes-swapped", made, message, SWAP_FIX.format(not layer.batch_first), other)
 
 
-def other_batch(run: Run, state: Value, tensor: object, rows: int, batch: int, site: Site, frames: Frames) -> Cause:
-    """A state that was made for another batch."""
+def batch_mismatch(run: Run, state: Value, tensor: object, rows: int, batch: int, site: Site, frames: Frames) -> Cause:
+    """Explain a state that was made for a batch of `rows`, and is used with an input whose batch size is `batch`."""
     handed = [(names.mentioned(tensor, frame, number), frame, number) for frame, number in frames]
     name, frame, number = next((item for item in handed if item[0]), handed[-1])
     line = Line(frame.f_code.co_filename, number)
     message = (
-        f"The state {names.quoted(name, 'that is passed in')} has {rows} rows, but in iteration {run.iteration} the "
-        f"input at {site.line} has {batch}."
+        f"The state {names.quoted(name, 'that is passed in')} is for a batch of {rows}, but in iteration "
+        f"{run.iteration} the input at {site.line} is a batch of {batch}."
     )
-    call = trail(state, -2 if len(state.shape) == 3 else 0)[-1].value.call
+    call = axis_history(state, -2 if len(state.shape) == 3 else 0)[-1].value.call
     first = source_of(state)
     if call and (first.parameter or not first.learned or (first.call and first.call.name in FACTORIES)):
         made = call.site.lines
         sized = next((line for line in reversed(made) if not source.uses_argument(line)), made[0])
         if sized not in call.site.apart_from(site):  # the size comes from far away: stay near the state
             sized = call.site.apart_from(site)[0]
-        if call.iteration < run.iteration and not site.reached and line not in made:  # it has served other code
+        if call.iteration < run.iteration and not site.reached and line not in made:  # other code has used it so far
             fix = "Make a new state for this batch, or pass None."
             return Cause("state-batch-mismatch", line, message, fix, (sized, "The state is made here."))
         other = (made[-1], "The state is built here.") if sized != made[-1] else (line, "The state is passed here.")
         fix = "Take the batch size from the input, or pass None as the state."
-        return Cause("state-batch-mismatch", sized, f"{message} It is made here.", fix, other)
+        return Cause("state-batch-mismatch", sized, f"{message} The state is made in this line.", fix, other)
     fix = "Start a new state when the batch size changes, or drop the last, smaller batch (drop_last=True)."
     loaders = [
         loader.line for where, loader in run.loaders.items() if where.function in {f.f_code.co_name for f, _ in frames}
     ]
-    cut = next((each.call for each in chain(state) if each.call and each.call.site.direct), None)
+    cut = next((each.call for each in chain(state) if each.call and each.call.site.by_user), None)
     end = (
         (loaders[-1], "This loader ends with a smaller batch.")
         if loaders and loaders[-1]
-        else at(cut, "It is kept here.")
+        else other_line(cut, "The state is kept here.")
     )
-    return Cause("state-batch-mismatch", line, f"{message} It is carried over from an earlier batch.", fix, end)
+    return Cause("state-batch-mismatch", line, f"{message} The state is carried over from an earlier batch.", fix, end)

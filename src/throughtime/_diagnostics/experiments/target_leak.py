@@ -1,4 +1,4 @@
-"""An output does not see its own target through an input."""
+"""The experiment for `target-leak`: a prediction must not depend on an input step that equals its target."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import PACK
+from ..observe.check import Cause
 from ..observe.ops import ATTENTION
-from ..observe.run import Cause
 from ..observe.tape import Call, Value
-from ..trace.axes import trail
+from ..trace.axes import axis_history
 from ..trace.calls import (
     CONVOLUTIONS,
     JOINS,
@@ -20,10 +20,10 @@ from ..trace.calls import (
     RESHAPES,
     SELECTIONS,
     SOFTMAXES,
-    Layer,
     ancestors,
-    at,
     chain,
+    layer_of,
+    other_line,
     source_of,
 )
 from .batch import Sequences
@@ -33,7 +33,10 @@ _CODE = "target-leak"
 
 
 class _Match(NamedTuple):
-    """The targets at `places`, in the flattened tensor, are the input's `step`, which is `lead` steps after theirs."""
+    """The targets at `places` (indices into the flattened targets) equal the input at `step`.
+
+    That step of the input lies `lead` steps after the step to which these targets belong.
+    """
 
     places: Tensor
     step: int
@@ -41,8 +44,8 @@ class _Match(NamedTuple):
     length: int  # of the targets, in steps
 
 
-def future(replay: Replay, each: Sequences) -> Iterator[Cause]:
-    """Find an input step that holds a target, and change it. The prediction of that target may not change."""
+def check_target_leak(replay: Replay, each: Sequences) -> Iterator[Cause]:
+    """Find an input step that equals a target, and change it. The prediction of that target must not change."""
     if each.batch is None or each.steps < 3:
         return
     x = replay.base[each.value].movedim((each.batch, each.time), (0, 1))
@@ -56,7 +59,7 @@ def future(replay: Replay, each: Sequences) -> Iterator[Cause]:
 
 
 def _arrangements(flat: Tensor, batch: int, features: int) -> list[Tensor]:
-    """``[batch, steps, features]``, if the batch comes first and if time does."""
+    """The two ways to read a flat tensor as ``[batch, steps, features]``: flattened batch first, or time first."""
     return [flat.reshape(batch, -1, features), flat.reshape(-1, batch, features).transpose(0, 1)]
 
 
@@ -91,7 +94,10 @@ def _test(replay: Replay, each: Sequences, loss: Call, match: _Match) -> Iterato
     effects, sees = change(match.step)
     if not sees:
         return
-    evidence = f"Step {match.step} of the input holds the target of a prediction at {loss.site.line}, and changes it."
+    evidence = (
+        f"The model can see its target. Step {match.step} of the input equals a target of the loss at "
+        f"{loss.site.line}, and changing that step changes the prediction of that target."
+    )
     if match.lead and match.length > 1 and (call := _looks_ahead(each, loss.inputs[0], effects, match.step)):
         yield _ahead(call, evidence)
     elif match.step == each.steps - 1:
@@ -102,52 +108,58 @@ def _test(replay: Replay, each: Sequences, loss: Call, match: _Match) -> Iterato
 
 
 def _in_window(each: Sequences, loss: Call, evidence: str) -> Cause | None:
-    """The one target of a window is its own last step."""
+    """Explain a model with one target for each input window, where that target is the window's own last step."""
     target, fix = loss.inputs[1], "Take the target from the step after the window."
-    window, goal = trail(each.value, each.time)[-1].value.call, _slicing(target)
+    window, goal = axis_history(each.value, each.time)[-1].value.call, _slicing(target)
     if goal and window and window.name == "__getitem__" and goal.inputs[0] in window.inputs:
-        return Cause(_CODE, goal.line, evidence, fix, at(window, "The window is cut here."))
+        return Cause(_CODE, goal.line, evidence, fix, other_line(window, "The input window is sliced here."))
     made = source_of(target, MOVES | JOINS)
     if made.call and made.call.inputs == [] and made is not source_of(each.value, MOVES | JOINS):
-        return Cause(_CODE, made.call.line, f"{evidence} The targets enter here.", fix, sure=False)
+        return Cause(_CODE, made.call.line, f"{evidence} The targets are made in this line.", fix, sure=False)
     return None
 
 
 def _unshifted(each: Sequences, loss: Call, match: _Match, evidence: str) -> Iterator[Cause]:
-    """A model that reads from left to right is fed each target before it predicts it."""
+    """Explain a causal model that is fed each target before it predicts it."""
     tokens = not loss.inputs[1].dtype.is_floating_point
     source, goal = _slicing(each.value), _slicing(loss.inputs[1])
     if tokens or match.lead or (goal and source and goal is not source and goal.inputs[0] is source.inputs[0]):
         ends = [(goal or loss).line, source.line if source else each.reader.site.caller]
         if each.reader.name in SELECTIONS:  # a loop picks the step to feed
             ends = [each.reader.line, ends[0]]
-        fix = "Shift them against each other: the input is x[:-1], and the target x[1:]."
-        other = ends[1], "The other of the two is chosen here."
-        yield Cause(_CODE, ends[0], f"{evidence} The model need only copy its input.", fix, other, sure=tokens)
+        fix = "Shift the targets against the input by one step: the input is x[:-1], and the target is x[1:]."
+        other = ends[1], "The input or the target is chosen here."
+        yield Cause(_CODE, ends[0], f"{evidence} The model only has to copy its input.", fix, other, sure=tokens)
 
 
 def _slicing(value: Value) -> Call | None:
     """The last call in which the user cut a value out of a longer one."""
     for each in chain(value, MOVES | JOINS):
         call = each.call
-        if call and call.name == "__getitem__" and call.site.direct and call.inputs and call.inputs[0].size > each.size:
+        if (
+            call
+            and call.name == "__getitem__"
+            and call.site.by_user
+            and call.inputs
+            and call.inputs[0].size > each.size
+        ):
             return call
     return None
 
 
 def _looks_ahead(each: Sequences, prediction: Value, effects: Effects, step: int) -> Call | None:
-    """Go back from a prediction for as long as earlier steps have changed, to the call that made them."""
+    """The first call at which a change to input step `step` spreads to earlier steps, unless that is in an encoder."""
 
     def early(value: Value) -> bool | None:
-        """None if the value has no time axis."""
+        """Whether a value has changed before `step`. It is None if the value has no time axis."""
         for dim, size in enumerate(value.shape):
-            if size == each.steps and (each.value, each.time) in trail(value, dim):
+            if size == each.steps and (each.value, each.time) in axis_history(value, dim):
                 return bool(projected(effects[value], dim)[:step].any())
         return None
 
     found = None
     for call in reversed(ancestors([prediction], lambda value: value in effects and early(value) is not False)):
-        layer, result = Layer.of(call), call.outputs[0]
+        layer, result = layer_of(call), call.outputs[0]
         by_hand = call.name in SOFTMAXES and len(result.shape) > 2 and result.shape[-2] == result.shape[-1]
         mixing = by_hand or call.name in ATTENTION | CONVOLUTIONS | {"flip"} or (layer and layer.bidirectional)
         longer = call.name in CONVOLUTIONS and result.shape[-1] != each.steps
@@ -157,17 +169,18 @@ def _looks_ahead(each: Sequences, prediction: Value, effects: Effects, step: int
 
 
 def _encodes(each: Sequences, reader: Call, prediction: Value) -> bool:
-    """Whether a call belongs to an encoder, which may see all: a later layer runs along steps that are not its own.
+    """Whether `reader` is part of an encoder, which may see the whole input.
 
-    That is a decoder. It gets the encoder's result as a summary, or by attending to it.
+    It is if a decoder follows: a later layer whose input is not the reader's output step by step. A decoder gets the
+    encoder's result as a summary, or by attending to it.
     """
 
     def timed(value: Value) -> bool:
-        return any((each.value, each.time) in trail(value, dim) for dim in range(len(value.shape)))
+        return any((each.value, each.time) in axis_history(value, dim) for dim in range(len(value.shape)))
 
     steps = {reader.outputs[0]}  # the values that hold the reader's result step by step
     for call in (call for call in ancestors([prediction]) if call.number > reader.number):
-        if (Layer.of(call) or call.name in ATTENTION) and call.inputs[0] not in steps:
+        if (layer_of(call) or call.name in ATTENTION) and call.inputs[0] not in steps:
             return True
         given = [value for value in call.operands if value in steps]
         pools = given and call.name not in RESHAPES | {PACK} and timed(given[0])
@@ -178,28 +191,17 @@ def _encodes(each: Sequences, reader: Call, prediction: Value) -> bool:
 
 
 def _ahead(call: Call, evidence: str) -> Cause:
-    called = call.site.line, "It is called here."
-    if Layer.of(call):
-        message = f"{evidence} The layer is bidirectional, so each output has read the steps after it."
-        return Cause(_CODE, call.layer or call.line, message, "Predict the next step with one direction.", called)
+    called = call.site.line, "The layer is called here."
+    if layer_of(call):
+        message = f"{evidence} This layer is bidirectional, so each output depends on the steps after it."
+        fix = "To predict the next step, use bidirectional=False."
+        return Cause(_CODE, call.layer or call.line, message, fix, called)
     if call.name in CONVOLUTIONS:
-        fix = "Pad on the left only, by (kernel_size - 1) * dilation."
-        return Cause(_CODE, call.layer or call.line, f"{evidence} The convolution reaches ahead.", fix, called)
-    mask = (
-        next((value for value in call.inputs[1:] if not value.learned and value.call), None)
-        if call.name in ATTENTION
-        else None
-    )
-    message, fix = (
-        f"{evidence} `{call.name}` lets each step see later ones.",
-        "Pass a causal mask, which hides the later steps.",
-    )
-    made = next(
-        (
-            each
-            for each in reversed(ancestors([mask or call.inputs[0]]))
-            if each.name in ("triu", "tril") and each.site.direct
-        ),
-        None,
-    )
-    return Cause(_CODE, call.line, message, fix, at(made, "The mask is made here."))
+        fix = "Make the convolution causal: pad on the left only, by (kernel_size - 1) * dilation."
+        return Cause(_CODE, call.layer or call.line, f"{evidence} This convolution reads later steps.", fix, called)
+    masks = (value for value in call.inputs[1:] if call.name in ATTENTION and not value.learned and value.call)
+    earlier = reversed(ancestors([next(masks, call.inputs[0])]))
+    made = next((each for each in earlier if each.name in ("triu", "tril") and each.site.by_user), None)
+    message = f"{evidence} This `{call.name}` lets each step see later ones."
+    fix = "Pass a causal mask, which hides the later steps."
+    return Cause(_CODE, call.line, message, fix, other_line(made, "The mask is made here."))

@@ -10,32 +10,33 @@ from dataclasses import replace
 
 import torch
 
-from ..experiments.batch import samples, sequences
-from ..experiments.future import future
-from ..experiments.neighbours import neighbours
-from ..experiments.padding import padding
+from ..experiments.batch import find_samples, find_sequences
+from ..experiments.other_samples import check_other_samples
+from ..experiments.padding import check_padding
 from ..experiments.replay import Abandoned, Replay
-from ..experiments.steps import steps
-from ..experiments.weights import lost_at
+from ..experiments.steps import check_steps
+from ..experiments.target_leak import check_target_leak
+from ..experiments.weights import where_effect_is_lost
+from ..observe.check import VANISHING, Cause, Check
 from ..observe.graph import Backward
-from ..observe.run import Cause, Check, Run
+from ..observe.run import Run
 from ..observe.sites import Site
 from ..observe.weights import gradient_norm
 
 SECONDS = 10.0  # of the watched thread's processor time, for all experiments of a run
-_LOOPS, _PASSES = 6, 2
-_HEALTH = ("gradient-fades-over-lags", "gradient-fades-over-updates", "units-saturated")
+_LOOPS, _PASSES = 6, 2  # how many training loops are examined, and how many passes of each
 _EXPLAINS = {
-    "axes-swapped": (*_HEALTH, "loss-broadcasts", "padding-read", "steps-ignored", "weight-unused", "samples-mixed"),
-    "steps-ignored": (*_HEALTH, "weight-unused"),
-    "gradient-cut": _HEALTH,
+    "axes-swapped": (*VANISHING, "loss-broadcasts", "padding-read", "steps-ignored", "weight-unused", "samples-mixed"),
+    "steps-ignored": (*VANISHING, "weight-unused"),
+    "gradient-cut": VANISHING,
 }
 
 
-class Invariants(Check):
+class RunExperiments(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.passes: Counter[tuple[Site, int]] = Counter()  # the replays of each loop: a site and its weights
+        # How often each training loop has been replayed. The site of its backward() and its weights identify a loop.
+        self.passes: Counter[tuple[Site, int]] = Counter()
         self.left = SECONDS
         self.replay: Replay | None = None
         self.causes: dict[tuple[Site, int], dict[str, Cause]] = {}  # for each loop, one of each code
@@ -43,8 +44,8 @@ class Invariants(Check):
         self.lost: dict[int, Cause] = {}  # for the others, where their effect ends
 
     def on_backward(self, backward: Backward) -> None:
-        tape, loop = self.run.tape, (backward.site, backward.weights & self._lasting(backward))
-        if not backward.accumulates or backward.site.managed or self.left <= 0:
+        tape, loop = self.run.tape, (backward.site, backward.weights & self._persistent(backward))
+        if not backward.accumulates or backward.site.opaque or self.left <= 0:
             return
         if loop not in self.passes and len(self.passes) < _LOOPS:
             self.passes[loop], tape.keep_until = 0, self.run.iteration + 3
@@ -56,12 +57,12 @@ class Invariants(Check):
             if all(replay.base[root].isfinite().all() for root in replay.roots if root in replay.base):
                 self._examine(replay, loop)
 
-    def _lasting(self, backward: Backward) -> int:
-        return sum(weight.bit for weight in self.run.weights.among(backward.weights) if weight.lasting)
+    def _persistent(self, backward: Backward) -> int:
+        return sum(weight.bit for weight in self.run.weights.among(backward.weights) if weight.persistent)
 
     @contextmanager
     def _experiment(self) -> Iterator[float]:
-        """Gives the time at which to stop, and leaves the script's random numbers as they were."""
+        """Time an experiment, give it its deadline, and restore the script's random state afterwards."""
         start, state = time.thread_time(), torch.get_rng_state()
         self.run.experimenting = True
         try:
@@ -73,13 +74,13 @@ class Invariants(Check):
             self.left -= time.thread_time() - start
 
     def _examine(self, replay: Replay, loop: tuple[Site, int]) -> None:
-        found, attempt = sequences(replay)[:3], self.passes[loop] - 1
-        batch, causes = samples(self.run, replay, found, attempt), self.causes.setdefault(loop, {})
-        if batch and batch.streaming:  # which the first pass could not show
+        found, attempt = find_sequences(replay)[:3], self.passes[loop] - 1
+        batch, causes = find_samples(self.run, replay, found, attempt), self.causes.setdefault(loop, {})
+        if batch and batch.streaming:  # the first pass could not show that a state is carried
             causes.pop("axes-swapped", None)
 
         def first(experiment: Iterator[Cause]) -> bool:
-            """Keep an experiment's first result. True if it is sure."""
+            """Record the first cause that an experiment finds, and return whether that cause is sure."""
             with suppress(Abandoned):
                 for cause in experiment:
                     if cause.code not in causes or cause.sure > causes[cause.code].sure:
@@ -87,12 +88,12 @@ class Invariants(Check):
                     return cause.sure
             return False
 
-        if not first(neighbours(replay, found, batch)):  # the others need the axes to be right
+        if not first(check_other_samples(replay, found, batch)):  # the other experiments need the axes to be right
             for each in found:
-                first(padding(replay, each))
-                first(future(replay, each))
+                first(check_padding(replay, each))
+                first(check_target_leak(replay, each))
                 if not attempt:
-                    first(steps(replay, each))
+                    first(check_steps(replay, each))
 
     def on_backward_done(self, backward: Backward) -> None:
         replay, self.replay, still = self.replay, None, 0
@@ -107,7 +108,7 @@ class Invariants(Check):
         values = {value.weight.bit: value for value in replay.base if value.weight and value.weight.bit & still}
         for bit in sorted(values)[-4:]:  # the later layers lie nearer to the cause
             with self._experiment():
-                if cause := lost_at(replay, values[bit]):
+                if cause := where_effect_is_lost(replay, values[bit]):
                     self.lost[bit] = cause
 
     def on_backward_error(self, backward: Backward, error: Exception) -> None:
@@ -117,9 +118,11 @@ class Invariants(Check):
         found = [cause for causes in self.causes.values() for cause in causes.values()]
         for cause in self.lost.values():
             bits = sum(bit for bit, other in self.lost.items() if other.line == cause.line) & ~self.moving
-            if idle := [weight for weight in self.run.weights.among(bits) if weight.trainers and weight.gradients > 1]:
+            if idle := [
+                weight for weight in self.run.weights.among(bits) if weight.optimizers and weight.gradients > 1
+            ]:
                 names = self.run.weights.listed(sum(weight.bit for weight in idle))
-                evidence = f"In all {idle[0].gradients} backward passes the gradient of {names} was zero."
+                evidence = f"The gradient of {names} was zero in all {idle[0].gradients} backward passes."
                 found.append(replace(cause, message=f"{evidence} {cause.message}"))
         for cause in found:
             self.add(cause, explains=_EXPLAINS.get(cause.code, ()))
