@@ -46,7 +46,7 @@ def machine():
 
 def main(rehearse):
     if not rehearse and not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} finds no CUDA device here. Choose a Python that does with PYTHON=.")
+        sys.exit(f"torch {torch.__version__} finds no CUDA device here. Name a Python that does with PYTHON=path.")
     workers = ["-n", "auto", "--maxprocesses", "8"] if importlib.util.find_spec("xdist") and not rehearse else []
     chosen = "primitives" if rehearse else "CUDA or triton"
     heading = f"{'A rehearsal on the CPU: the figures mean nothing. ' * rehearse}Run on {machine()}."

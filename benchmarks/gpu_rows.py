@@ -33,14 +33,14 @@ def randn(*shape):
 
 
 def timed(*contenders):
-    """Each call lasts until the device has finished."""
+    """Times the contenders in turn, and waits after each call until the device has finished."""
     wait = torch.get_device_module(DEVICE).synchronize
     waiting = [lambda contender=contender: (contender(), wait()) for contender in contenders]
     return in_turn(*waiting, seconds=size(0.5, 0), rounds=size(3, 1))
 
 
 def row(work, ours, peers):
-    """`ours` takes a backend. The ratio is to the first peer, and then to each of the others."""
+    """One row of the table, with the speed-up over each peer. `ours(backend)` gives the function to time."""
     peers = {**peers, '`"auto"`': ours("auto")}
     own, *others = timed(ours("triton"), *peers.values())
     found, names = speedup(work, own, others[0], next(iter(peers))), list(peers)[1:]
@@ -49,7 +49,7 @@ def row(work, ours, peers):
 
 
 def passes(module, x, forward, low=False):
-    """A forward and a backward pass, the first under bfloat16 autocast if `low`."""
+    """A function that runs a forward and a backward pass. With `low`, the forward pass is under bfloat16 autocast."""
     weights, cotangents = list(module.parameters()), {}
 
     def run():
@@ -68,7 +68,7 @@ def unrolled(module, x, low=False, **options):
 
 
 def cell_loop(rnn, x, starts=None):
-    """A stock module, one call of its cell for each layer and step."""
+    """Runs an nn.LSTM or nn.GRU as a Python loop, with one call of its cell for each layer and step."""
     step, zeros = getattr(torch, f"{rnn.mode.lower()}_cell"), x.new_zeros(x.shape[1], rnn.hidden_size)
     states, outputs, lstm = [[zeros, zeros]] * rnn.num_layers, [], rnn.mode == "LSTM"
     for t, value in enumerate(x):
@@ -106,7 +106,7 @@ def starts_row():
         "cuDNN with no starts": lambda x: rnn(x)[0],
     }
     peers = {key: passes(rnn, x, forward) for key, forward in peers.items()}
-    return row(f"{name}, 2% of steps starts", unrolled(rnn, x, starts=flags), peers)
+    return row(f"{name}, a sequence start at 2% of steps", unrolled(rnn, x, starts=flags), peers)
 
 
 def starts():
@@ -128,7 +128,7 @@ def many_windows(steps, window, batch, units):
 
 
 def updates(window, every, layers, units, batch):
-    """An update every few steps, on the window's own gradient or on its steps run again."""
+    """Trains with an update every few steps. The peer gets the same gradient by running the window's steps again."""
     stream, pieces = randn(100, 2, every, batch, 8), window.steps // every + isinstance(window, tt.Overlap)
 
     def ours(backend):
@@ -234,7 +234,7 @@ PARTS = {part.__name__: part for part in (stock, starts, windows, memory, compil
 
 
 def rows(parts, failures):
-    """A row that fails says so, and leaves the others their turn."""
+    """Yields the rows of the table. A row that fails is marked as failed, and the others still run."""
     for measure in (measure for part in parts for measure in PARTS[part]()):
         torch.manual_seed(0)
         try:

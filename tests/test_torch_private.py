@@ -234,7 +234,7 @@ load(lambda name: name.startswith("torch"))
 
 tt = load(lambda name: name.endswith("DelayedError"))
 expected = gradient(tt)
-with pytest.raises(RuntimeError, match="needs torch._C:_functions.DelayedError for windows, memory bounds"):
+with pytest.raises(RuntimeError, match="needs torch._C:_functions.DelayedError for windows, memory limits"):
     gradient(tt, window=tt.Sliding(4))
 
 tt = load(lambda name: name.endswith(("run_backward", "get_eval_frame_callback", "_is_tracing", "_BatchNorm")))

@@ -1,8 +1,8 @@
-"""Every private name of torch that we use. No other file spells one, and each has a test.
+"""Every private name of torch that we use. No other file mentions one, and each has a test.
 
-A name that torch no longer has does not stop ``import throughtime``: it becomes a stand-in, which raises an error that
-names the feature when it is called or made. Where a slower public way does the same, that takes its place. Private
-attributes of tensors and modules are read through `_attribute`.
+If a version of torch lacks one of these names, ``import throughtime`` still works. Where a slower public function does
+the same job, that function is used. Otherwise the name becomes a stand-in, and calling it raises an error that says
+which feature needs it. Private attributes of tensors and modules are read through `_attribute`.
 """
 
 import operator
@@ -19,13 +19,13 @@ from torch.nn.utils import parametrize
 
 def _gone(name: str, feature: str) -> RuntimeError:
     return RuntimeError(
-        f"throughtime needs {name} for {feature}, and torch {torch.__version__} does not have it. Upgrade "
+        f"throughtime needs {name} for {feature}, but torch {torch.__version__} does not have it. Upgrade "
         "throughtime, or install an earlier torch."
     )
 
 
 def _find(name: str, feature: str) -> Any:
-    """The function, class or module called `name`, or a stand-in that can also be a base class."""
+    """The function, class or module called `name`. If it is missing, a class that raises an error when used."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -50,7 +50,7 @@ def _find_or(name: str, public: Any) -> Any:
 
 
 def _attribute(name: str, feature: str, sample: Any = None) -> Callable[[Any], Any]:
-    """A function that reads the attribute `name` of its argument: at the speed of C, if `sample` shows that it can."""
+    """A function that reads the attribute `name`. It skips the check, and is faster, if `sample` has the attribute."""
     if hasattr(sample, name):
         return operator.attrgetter(name)
 
@@ -65,11 +65,11 @@ def _attribute(name: str, feature: str, sample: Any = None) -> Callable[[Any], A
 
 # ---- Autograd, modules and optimizers ----
 
-_GRAPHS, _STREAMS = "windows, memory bounds and framewise_loss", "carried states, windows and memory bounds"
-_LAYERS, _FUNC, _ONLINE = "looking into layers", "telling whether torch.func is at work", "OnlineLearner"
+_GRAPHS, _STREAMS = "windows, memory limits and framewise_loss", "carried states, windows and memory limits"
+_LAYERS, _FUNC, _ONLINE = "inspecting modules", "detecting torch.func transforms", "OnlineLearner"
 _MODULE = nn.Module()
 
-pytree = _find("torch.utils._pytree", "nests other than tuples, lists and dicts")
+pytree = _find("torch.utils._pytree", "containers other than tuples, lists and dicts")
 
 sequence_nr = _find("torch.autograd:_get_sequence_nr", _STREAMS)
 version_of = _attribute("_version", _STREAMS, Tensor)
@@ -78,7 +78,7 @@ tensor_hooks_of = _attribute("_backward_hooks", _STREAMS, Tensor)
 storage_id = _attribute("_cdata", _GRAPHS, torch.UntypedStorage)
 is_functional_tensor = _find("torch:_is_functional_tensor", _GRAPHS)
 DisableTorchFunction = _find("torch._C:DisableTorchFunction", _GRAPHS)
-DisableAutocast = _find("torch._C:_DisableAutocast", "saving a wrapped layer's history")
+DisableAutocast = _find("torch._C:_DisableAutocast", "saving the stored activations of a Cell or Multistep")
 
 AccumulateGrad = _find("torch._C:_functions.AccumulateGrad", _GRAPHS)
 DelayedError = _find("torch._C:_functions.DelayedError", _GRAPHS)
@@ -128,7 +128,7 @@ def transformed() -> bool:
 
 
 def is_batched(tensor: Tensor | None) -> bool:
-    """Whether a cotangent stands for many, as under ``vmap`` or ``is_grads_batched=True``."""
+    """Whether a gradient is a whole batch of gradients, as under ``vmap`` or ``is_grads_batched=True``."""
     return tensor is not None and (_is_legacy_batched(tensor) or _is_batched(tensor))
 
 
@@ -150,7 +150,7 @@ def compiler_loaded() -> bool:
 
 
 def compiler_settings() -> tuple[Any, Any]:
-    """Those of AOTAutograd and of Inductor, each None until it has been imported."""
+    """The config modules of AOTAutograd and of Inductor. Each is None until something has imported it."""
     return sys.modules.get("torch._functorch.config"), sys.modules.get("torch._inductor.config")
 
 
@@ -191,7 +191,7 @@ INVERSE_OF_TRANSFORM = "_inv"  # the attribute by which a distribution's transfo
 
 
 class FollowsConversions(nn.Module):
-    """A module that hears of ``.to()``, ``.double()`` and the like."""
+    """A module whose `_convert` is called by ``.to()``, ``.double()`` and the like."""
 
     def _convert(self, fn: Callable[[Tensor], Tensor], weights: Callable[[], Any]) -> None:
         """Apply `fn` to what the module holds. Calling `weights` does that for parameters and buffers."""
@@ -231,7 +231,7 @@ def mark_stepped(optimizer: Any) -> None:
 
 TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", "recording a cell's step")
 schema_of = _attribute("_schema", "recording a cell's step")
-READING_OP = "local_scalar_dense"  # what `item` and `bool` come to
+READING_OP = "local_scalar_dense"  # the operation that `item` and `bool` dispatch to
 DISTRIBUTION_CHECKS = "__init__", "_validate_sample"  # the methods in which a distribution checks its arguments
 MODULE_PARTS = "_modules", "_parameters", "_buffers"
 MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -274,7 +274,7 @@ mode_count = _find("torch._C:_len_torch_function_stack", _DOCTOR)
 pop_mode = _find("torch._C:_pop_torch_function_stack", _DOCTOR)
 push_mode = _find("torch._C:_push_on_torch_function_stack", _DOCTOR)
 MODULE_CALL = "_call_impl"  # the function whose frame is on the stack while a module is called
-WEIGHT_COPIES = "_flat_weight"  # how the attributes begin in which a recurrent layer lists its weights again
+WEIGHT_COPIES = "_flat_weight"  # the prefix of the attributes in which nn.LSTM and its kin list their weights again
 # The names under which a torch function mode sees these calls.
 PACK = "_pack_padded_sequence"
 UNPACK = "_pad_packed_sequence"

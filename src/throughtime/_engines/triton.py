@@ -1,7 +1,7 @@
 """The engines that run programs as Triton kernels, with products in float32 or in bfloat16.
 
-An engine stays with the steps that it ran. So their backward pass has the precision of their forward pass, whether or
-not autocast is on by then.
+Each step remembers the engine that ran it. So its backward pass has the precision of its forward pass, whether or not
+autocast is on by then.
 """
 
 import functools
@@ -29,13 +29,13 @@ _RESERVED = 48 * 1024  # bytes of shared memory for streamed tiles, and for pass
 
 @functools.cache
 def _kernels() -> ModuleType | str:
-    """The module that imports Triton, or why there is none."""
+    """The module that imports Triton, or a sentence that says why Triton cannot be used."""
     try:
         from .._compiler.triton import kernel
     except Exception as error:
         return f"Triton, which comes with torch's CUDA build, cannot be imported ({type(error).__name__}: {error})"
     if tuple(map(int, re.findall(r"\d+", kernel.VERSION)[:2])) < _OLDEST:
-        return f"they need Triton {_OLDEST[0]}.{_OLDEST[1]} or later, and this is {kernel.VERSION}"
+        return f"they need Triton {_OLDEST[0]}.{_OLDEST[1]} or later, but Triton {kernel.VERSION} is installed"
     return kernel
 
 
@@ -43,12 +43,15 @@ def obstacle(dtype: torch.dtype, device: torch.device) -> str | None:
     if isinstance(kernels := _kernels(), str):
         return kernels
     if dtype is not torch.float32 or not (device.type == "cuda" or (device.type == "cpu" and kernels.interpreting())):
-        return f"they run float32 on CUDA, or on the CPU under TRITON_INTERPRET=1, and this is {dtype} on {device}"
+        return f"they need float32 on CUDA (or on the CPU with TRITON_INTERPRET=1), but got {dtype} on {device}"
     return None
 
 
 def _kernel(schedule: Schedule, like: Tensor, backward: bool, complete: bool, slots: int, bfloat16: bool) -> Any:
-    """Steps follow each other, so a block gets the fewest rows with which all blocks still run at once."""
+    """The kernel for this pass, with its number of rows per block chosen.
+
+    Time steps cannot run in parallel, so a block gets the fewest rows with which all blocks still run at once.
+    """
     kernels: Any = _kernels()
     chip, widest = kernels.chip_of(like.device), max(node.width for node in schedule.program.nodes)
     rows = power_of_two(-(-like.shape[1] * slots // chip.processors))

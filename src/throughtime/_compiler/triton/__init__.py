@@ -1,1 +1,4 @@
-"""A program as Triton kernels: each block of threads takes some rows through all steps, in one launch."""
+"""Turns a program into Triton kernels, one for the forward pass and one for the backward pass.
+
+A pass is a single launch, in which each block of threads takes a few rows of the batch through all time steps.
+"""

@@ -1,6 +1,6 @@
-"""Holds a kernel to the torch rendering on a few steps, before its first use on a device.
+"""Compares a kernel with torch's operations on a few steps, before the kernel is first used on a device.
 
-The steps are drawn from the call's own, as only those are known to make sense to the program: an input may be an index.
+The steps are sampled from the user's call. Random numbers would not do, because an input may be an index.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ Results = dict[str, Tensor]
 
 
 class ExactProducts(OperationMode):
-    """Products as a kernel means them, whatever torch's TF32 settings: exact, but for rounding to bfloat16."""
+    """Computes matrix products in float64, so that TF32 cannot blur the comparison. It may round factors first."""
 
     def __init__(self, bfloat16: bool) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class ExactProducts(OperationMode):
 
 
 class _Sample:
-    """Some steps of some rows, which fill one block and begin a second. Torch's own generator is left alone."""
+    """Picks random steps of enough rows to fill one block and begin a second. It leaves torch's generator alone."""
 
     def __init__(self, kernel: "Kernel", seed: int, operands: Operands, steps: int, batch: int) -> None:
         self.generator, self.device = torch.Generator().manual_seed(seed), kernel.device
@@ -72,7 +72,7 @@ def check_forward(kernel: "Kernel", operands: Operands, x: Tensor, state: Tensor
             tape = x.new_empty(_STEPS, sample.batch, schedule.width) if kernel.plan.complete else None
             y, after = forward(first, sample.operands, *given, tape)
             found = {"the output": y, "the state": after}
-            return found if tape is None else found | {"the tape": tape[counts.to(x.device)]}
+            return found if tape is None else found | {"the stored activations": tape[counts.to(x.device)]}
 
         return run
 
@@ -110,16 +110,19 @@ def _compare(kernel: "Kernel", trial: Callable[[int], Callable[[Any, Any], Resul
             kernel.checked = True
             return
     raise RuntimeError(
-        f"A Triton kernel disagrees with torch's operations on {kernel.device}: {fault}. That is a fault in "
+        f"A Triton kernel disagrees with torch's operations on {kernel.device}: {fault}. This is a bug in "
         'throughtime or in Triton, so please report it. Until it is fixed, use backend="auto".'
     )
 
 
 def _difference(found: Results, expected: Results, tolerance: float) -> str | None:
-    """Errors count against each tensor's largest value, with a floor for a gradient that cancels to nothing."""
+    """Describes the first result that is too far from what was expected, or returns None if there is none.
+
+    The tolerance is relative to each tensor's largest value. It has a floor, because a gradient may cancel to zero.
+    """
     sizes = {name: float(each.nan_to_num(0, 0, 0).abs().max()) for name, each in expected.items() if each.numel()}
     for name, size in sizes.items():
         errors = torch.where(expected[name].isfinite(), (found[name] - expected[name]).abs(), 0)
         if not (error := float(errors.max())) <= tolerance * (size + 0.01 * max(sizes.values())) + 1e-6:
-            return f"{name} is off by {error:.3g}, where its values reach {size:.3g}"
+            return f"the error in {name} is {error:.3g}, for values of up to {size:.3g}"
     return None

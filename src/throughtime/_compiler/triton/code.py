@@ -1,17 +1,18 @@
-"""The text of a kernel that is one loop, and its loads and stores."""
+"""Collects the source lines of a kernel that consists of one time loop, and writes its loads and stores."""
 
 from typing import Literal, NamedTuple
 
 from .tiles import Span
 
-# Before the loop; at the top of a step, so that all of the step's loads are in flight together; in the step; after.
+# A line stands before the loop, at the top of a step, in the rest of the step, or after the loop. A step's loads all
+# stand at its top, so that they are in flight together.
 Section = Literal["before", "loads", "step", "after"]
 
 
 class Place(NamedTuple):
     """Where a value lies in memory."""
 
-    pointer: str  # for each row of a tile, or for all
+    pointer: str  # one address for each row of a tile, or one for all rows
     at: int
     section: Section  # where it can be read
     mask: str | None = None  # the rows that may be touched. Others read as 0
@@ -29,7 +30,7 @@ class Code:
         self.lines[section] += lines
 
     def let(self, section: Section, expression: str) -> str:
-        """A name for the value. Equal expressions share one."""
+        """Assigns the expression to a variable and returns its name. Equal expressions share one variable."""
         if (key := (section, expression)) not in self._names:
             self._names[key] = f"v{len(self._names)}"
             self.add(section, f"{self._names[key]} = {expression}")
@@ -42,7 +43,7 @@ class Code:
         return self.let("before", f"tl.arange(0, {span.block})[{shape}] + {span.first}")
 
     def inside(self, span: Span, shape: str = "None, :") -> str | None:
-        """Which columns of its tile count, unless all do."""
+        """A mask of the columns of the span's tile that hold values, or None if all of them do."""
         if span.width == span.block:
             return None
         return self.let("before", f"tl.arange(0, {span.block})[{shape}] < {span.width}")

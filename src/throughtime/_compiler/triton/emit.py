@@ -1,7 +1,9 @@
-"""Triton code for the nodes of one step. Every value is one or more tiles ``[rows, columns]``, or broadcasts to them.
+"""Writes Triton code for the nodes of one step.
 
-What moves columns about (``gather``, ``repeat``, sums of groups, a product whose matrix is streamed) reads its argument
-from memory. A value that lies nowhere else is first copied to the block's own scratch memory, followed by a barrier.
+Every value is one or more tiles ``[rows, columns]`` in registers, or broadcasts to them. An operation that moves
+columns about reads its argument from memory instead. These are ``gather``, ``repeat``, sums of groups, and a product
+whose matrix is streamed, that is, read again at every step. If the argument is not in memory yet, it is first copied to
+the block's own scratch memory, followed by a barrier.
 """
 
 import math
@@ -32,18 +34,22 @@ _WHOLE = Span(0, 1)
 
 
 class Plan(NamedTuple):
-    """All that a kernel's text depends on, beside its program."""
+    """Everything but the program that the source text of a kernel depends on."""
 
     backward: bool
-    complete: bool  # whether it writes the tape, or going backward dx
+    complete: bool  # whether a forward kernel stores activations, or a backward kernel computes the input's gradient
     lanes: bool  # whether a tile's rows are the lanes of one row of the batch, and not rows of the batch
-    rows: int  # of a tile
-    bfloat16: bool  # whether the factors of products are rounded to it
+    rows: int  # the number of rows of a tile
+    bfloat16: bool  # whether the factors of products are rounded to bfloat16
     room: int  # the bytes of matrices that may stay on the chip
 
 
 class Step:
-    """The code around it defines ``row``, the row of the batch for each row of a tile, and ``own``, its scratch."""
+    """Writes the body of the time loop.
+
+    The code around it must define ``row``, which gives the row of the batch for each row of a tile, and ``own``, which
+    points to that row's scratch memory.
+    """
 
     def __init__(
         self,
@@ -72,14 +78,14 @@ class Step:
         self.room, self.streamed = plan.room, list[int]()
 
     def emit(self) -> None:
-        """In order, so that no tile waits for a long chain of others."""
+        """Writes the nodes in order, so that asking for a tile never recurses through a long chain of others."""
         for index in self.order:
             if index not in self.loose and self.nodes[index].op not in ("slice", "cat"):
                 for span in self.spans(index):
                     self.tile(index, span)
 
     def warps(self) -> int:
-        """Four or eight. With fewer, Triton moves the matrices into registers, from which they spill."""
+        """The warps of a block. With fewer than four, Triton moves the matrices into registers, and they spill."""
         return 8 if self.streamed or self.plan.rows * max(node.width for node in self.nodes) > _WIDE else 4
 
     def spans(self, index: int) -> list[Span]:
@@ -160,11 +166,14 @@ class Step:
         return self.places.setdefault(index, place)
 
     def _operand(self, index: int, transposed: bool = False) -> str:
-        """A matrix comes with the product's columns side by side, or threads would queue at one bank of memory."""
+        """The name of the kernel's parameter for an operand.
+
+        A matrix is passed with the product's columns side by side, or else threads would queue at one bank of memory.
+        """
         return self.operands.setdefault((index, transposed), f"w{index}{'t' * transposed}")
 
     def _looked_up(self, index: int) -> Place:
-        """An index that is out of range reads row 0, and sets its row's flag in ``bad``."""
+        """Where an embedding's row lies. An index out of range reads row 0, and sets its row's flag in ``bad``."""
         code, section, (_, (arg,), width, operand) = self.code, self._section(index), self.nodes[index]
         found = self.tile(arg, _WHOLE)
         good = code.let(section, f"({found} >= 0) & ({found} < {self.program.operands[operand].height})")
@@ -174,7 +183,7 @@ class Step:
         return self.places.setdefault(index, Place(pointer, 0, section))
 
     def _filled(self, index: int, span: Span, inside: str | None, value: float) -> str:
-        """A tile with all its rows and columns, and `value` in the columns that do not count."""
+        """The tile broadcast to its full shape, with `value` in the columns that are only padding."""
         tile = self.tile(index, span)
         tile = tile if inside is None else f"tl.where({inside}, {tile}, {self.code.number(value)})"
         return f"tl.broadcast_to({tile}, ({self.plan.rows}, {span.block}))"

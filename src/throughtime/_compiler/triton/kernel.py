@@ -1,4 +1,4 @@
-"""Hands a kernel's text to Triton, and launches it. Only this module imports Triton."""
+"""Compiles the source text of a kernel with Triton, and launches it. Only this module imports Triton."""
 
 import functools
 import hashlib
@@ -23,10 +23,10 @@ from .emit import Plan
 from .loops import NUMBERS, source_of
 
 VERSION = triton.__version__
-MOST_KERNELS = 128  # that are kept
+MOST_KERNELS = 128  # the number of kernels that the cache keeps
 _OPTIONS = {
     "num_stages": 1,  # a load must not move into an earlier step
-    "enable_fp_fusion": False,  # what the backward pass computes again must be, to the last bit, what the forward had
+    "enable_fp_fusion": False,  # a value that the backward pass recomputes must match the forward pass bit for bit
     **({} if torch.version.hip else {"maxnreg": 255}),  # left to choose, ptxas may settle for 32 registers and spill
 }
 _lock = threading.Lock()  # a launch changes Triton's globals, as does its interpreter
@@ -51,7 +51,7 @@ def interpreting() -> bool:
 
 
 def chip_of(device: torch.device) -> Chip:
-    """The interpreter runs one block at a time, and stands in for the smallest chip with bfloat16."""
+    """The size of the GPU. The interpreter counts as one processor of the smallest GPU that has bfloat16."""
     return Chip(1, 99 * 1024) if interpreting() else _chip(device.index)
 
 
@@ -104,9 +104,9 @@ class Kernel:
 
 @contextmanager
 def _without_vectorizer() -> Iterator[None]:
-    """Triton 3.9's LLVM can abort the process in its SLP vectorizer, on long chains of products.
+    """Turns off LLVM's SLP vectorizer, which in Triton 3.9 can abort the process on long chains of products.
 
-    Triton turns that pass off for sm_80, and has no option for other chips. Any launch may be one that compiles.
+    Triton does so itself for sm_80, but has no option for other GPUs. We wrap every launch, because any may compile.
     """
     optimize = llvm.optimize_module
 
@@ -124,7 +124,10 @@ kernel_of = functools.lru_cache(MOST_KERNELS)(Kernel)
 
 
 def _in_numpy() -> dict[str, Any]:
-    """The interpreter has no libdevice and no product in bfloat16, and is quick only with Triton's own reductions."""
+    """Replacements for the functions that a kernel calls, for use under Triton's interpreter.
+
+    The interpreter has no libdevice and no product in bfloat16, and is quick only with Triton's own reductions.
+    """
 
     def lifted(function: Callable[[np.ndarray], np.ndarray]) -> Callable[[Any], Any]:
         def apply(tile: Any) -> Any:

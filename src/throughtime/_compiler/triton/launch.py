@@ -1,4 +1,7 @@
-"""A kernel's two passes, with the arguments of `render_torch`. What a launch leaves undone is the operands' sums."""
+"""Launches the forward or the backward kernel of a program. Both take the same arguments as in `render_torch`.
+
+The backward kernel does not sum the gradients of the weights over time. Torch does that after the launch.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -14,10 +17,13 @@ if TYPE_CHECKING:
 
 
 def _dense(kernel: "Kernel", name: str, tensor: Tensor | None, size: tuple[int, ...], written: bool = False) -> Tensor:
-    """A kernel trusts its addresses, so each tensor is checked here."""
+    """Checks a tensor and makes it contiguous, because a kernel does not check the addresses that it touches."""
     found = None if tensor is None else (tuple(tensor.shape), tensor.dtype, tensor.device)
     if tensor is None or found != (size, torch.float32, kernel.device) or (written and not tensor.is_contiguous()):
-        raise ValueError(f"This kernel needs {name} as {size}, float32 and on {kernel.device}, but got {found}.")
+        raise ValueError(
+            f"A Triton kernel needs {name} as a {'contiguous ' * written}float32 tensor of shape {size} on "
+            f"{kernel.device}, but got the shape, dtype and device {found}."
+        )
     return tensor if written else tensor.detach().resolve_neg().contiguous()
 
 
@@ -50,23 +56,24 @@ def forward(
     tape: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     schedule, program, (steps, batch, _) = kernel.schedule, kernel.schedule.program, x.shape
-    x = _dense(kernel, "x", x, (steps, batch, program.inputs))
+    x = _dense(kernel, "the input", x, (steps, batch, program.inputs))
     y, after = x.new_empty(steps, batch, program.outputs), x.new_empty(batch, program.state)
     looks_up = any(node.op == "lookup" for node in program.nodes)
     bad = (x.new_zeros if looks_up else x.new_empty)(batch, dtype=torch.int32)
+    if kernel.plan.complete:  # it is zeroed because snapshots also save the gaps between its columns
+        tape = _dense(kernel, "the stored activations", tape, (steps, batch, schedule.width), True).zero_()
     tensors = (
         x,
         _dense(kernel, "the state", state, (batch, program.state)),
         *(_flags(kernel, flags, (steps, batch)) for flags in (starts, real)),
-        _dense(kernel, "its noise", noise, (steps, batch, program.noise)) if program.noise else y,
-        # The gaps between a tape's columns go into snapshots.
-        _dense(kernel, "a tape", tape, (steps, batch, schedule.width), True).zero_() if kernel.plan.complete else y,
+        _dense(kernel, "the random numbers", noise, (steps, batch, program.noise)) if program.noise else y,
+        tape if kernel.plan.complete and tape is not None else y,
     )
     numbers = steps, batch, int(starts is not None), int(real is not None)
     grid = -(-batch // kernel.plan.rows), 1
     kernel.launch(grid, _operands(kernel, operands, batch), (*tensors, y, after, bad, *numbers))
     if looks_up and bad.any():
-        raise IndexError("index out of range in an embedding of a compiled step")
+        raise IndexError("An index is out of range in an embedding of a compiled cell. Check the tokens in the input.")
     return y, after
 
 
@@ -86,11 +93,11 @@ def backward(
         raise ValueError(f"This kernel cannot go back through {steps} steps from step {first} with {lanes}.")
     pending = (tape.new_zeros if plan.lanes else tape.new_empty)(steps, batch, width)
     tensors = (
-        _dense(kernel, "a tape", tape, (steps, batch, schedule.width)),
-        tape if dy is None else _dense(kernel, "dy", dy, (outputs, batch, program.outputs)),
-        _dense(kernel, "dstate", flight, (lanes.slots, batch, program.state), True),
+        _dense(kernel, "the stored activations", tape, (steps, batch, schedule.width)),
+        tape if dy is None else _dense(kernel, "the output's gradient", dy, (outputs, batch, program.outputs)),
+        _dense(kernel, "the state's gradient", flight, (lanes.slots, batch, program.state), True),
         pending,
-        _dense(kernel, "dx", dx, (steps, batch, program.inputs), True) if plan.complete else pending,
+        _dense(kernel, "the input's gradient", dx, (steps, batch, program.inputs), True) if plan.complete else pending,
     )
     numbers = steps, batch, first, lanes.steps, outputs, lanes.window, lanes.lowest, lanes.slots
     weights, blocks = _operands(kernel, operands, batch), -(-lanes.slots // plan.rows)
@@ -98,7 +105,7 @@ def backward(
         kernel.launch((-(-batch // plan.rows), 1), weights, (*tensors, *numbers, 0))
     else:
         tensors[-1].zero_()
-        # The blocks of one row's lanes add to the same addresses, in an order that only separate launches fix.
+        # The blocks that share a row add to the same addresses. Only separate launches make their order repeatable.
         together = 1 if torch.are_deterministic_algorithms_enabled() else min(blocks, 2**15)
         for block in range(0, blocks, together):
             kernel.launch((batch, together), weights, (*tensors, *numbers, block * plan.rows))

@@ -1,4 +1,4 @@
-"""The time loop around a step, forward and backward, with its starts, padding and lanes."""
+"""Writes the time loop around a step, forward and backward. It handles sequence starts, padding and windows."""
 
 from typing import NamedTuple
 
@@ -37,7 +37,10 @@ def source_of(schedule: Schedule, plan: Plan) -> Source:
 
 
 def pending_columns(program: Program) -> tuple[dict[int, int], int]:
-    """The backward kernel leaves what the sums need in ``[time, batch, width]``: each node's column, and that width."""
+    """Lays out the ``[time, batch, width]`` tensor from which torch sums the gradients of the weights.
+
+    The backward kernel fills it. The result is the first column of each node in it, and its width.
+    """
     columns, at = {}, 0
     for index in sorted({arg for each in program.sums for arg in each.args}):
         columns[index], at = at, at + -(-program.nodes[index].width // 4) * 4
@@ -49,7 +52,7 @@ def _leaf(program: Program, order: list[int], op: str) -> int | None:
 
 
 def _rows_of_the_batch(code: Code, rows: int) -> None:
-    """Rows past the end of the batch repeat its last one, and store nothing."""
+    """Defines ``row`` and ``present``. Rows past the end of the batch repeat its last one, and store nothing."""
     code.add(
         "before",
         f"row = tl.program_id(0).to(tl.int64) * {rows} + tl.arange(0, {rows})[:, None]",
@@ -59,7 +62,7 @@ def _rows_of_the_batch(code: Code, rows: int) -> None:
 
 
 def _carry(step: Step, leaf: int | None, result: int, source: Place) -> dict[Span, str]:
-    """The variables that hold the state, or its cotangent, from step to step."""
+    """The variables that hold the state, or its gradient, from step to step."""
     names = {span: f"carried{span.first}" for span in step.spans(result if leaf is None else leaf)}
     for span, name in names.items():
         step.code.add("before", f"{name} = {step.code.load(source, span)}")
@@ -125,7 +128,10 @@ def _forward(schedule: Schedule, plan: Plan, code: Code) -> tuple[str, list[str]
 
 
 def _backward(schedule: Schedule, plan: Plan, code: Code) -> tuple[str, list[str], Step]:
-    """The numbers are those of `Lanes`, whose steps are `total` here. The launch begins with slot `skip`."""
+    """Writes the backward kernel.
+
+    Its integer parameters are the fields of `Lanes`, with `total` for ``Lanes.steps``. A launch begins at slot `skip`.
+    """
     program, nodes = schedule.program, schedule.program.nodes
     assert program.dx is not None and program.dstate is not None
     columns, width = pending_columns(program)

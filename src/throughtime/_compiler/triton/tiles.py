@@ -1,8 +1,8 @@
-"""Where to cut each value of a program into tiles.
+"""Decides where to cut each value of a program into tiles.
 
 Triton cannot slice or join what it holds in registers. So a value that is sliced, such as an LSTM's gates, is computed
 as one tile for each slice from the start, and so is everything that meets it element by element. Only speed depends on
-these cuts: columns that are no tile of their value are read from a copy in memory.
+these cuts: a range of columns that does not match a tile is read from a copy in memory.
 """
 
 from collections import Counter, defaultdict
@@ -14,8 +14,8 @@ from ..program import PRIMITIVES, Node
 
 WIDEST = 256  # columns of a tile
 _NARROWEST = 16  # the least depth that `tl.dot` takes
-_MOST_TILES = 16  # into which slices may cut a value
-_MOST_ECHOES = 4  # cuts in one value that one cut may lead to. In ``a + a.roll(1)`` it would lead to all
+_MOST_TILES = 16  # the most tiles into which slices may cut a value
+_MOST_ECHOES = 4  # the most cuts in one value that one cut may cause. ``a + a.roll(1)`` would cut every column
 
 
 class Span(NamedTuple):
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
     @property
     def block(self) -> int:
-        """The columns of its tile. Those past `width` may hold anything."""
+        """The width of the tile that holds the span. The columns past `width` may hold anything."""
         return 1 if self.width == 1 else max(_NARROWEST, power_of_two(self.width))
 
     def moved(self, by: int) -> "Span":
