@@ -83,9 +83,9 @@ def series():
     return torch.arange(STEPS * 4.0).sin().view(STEPS, 2, 2)
 
 
-def read():
+def read(path=ARCHIVE):
     """The bytes of each file that `torch.save` wrote, by name."""
-    return {name: text.encode("latin-1") for name, text in json.loads(lzma.decompress(ARCHIVE.read_bytes())).items()}
+    return {name: text.encode("latin-1") for name, text in json.loads(lzma.decompress(path.read_bytes())).items()}
 
 
 def stored(archive, name):
