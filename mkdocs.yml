@@ -1,6 +1,7 @@
 site_name: throughtime
 nav:
   - index.md
+  - install.md
   - running.md
   - moving.md
   - compile.md
