@@ -80,7 +80,10 @@ SMOOTH = [
     ),
     lambda a, b, w: a.detach() * b + b.T.contiguous().T + a.flatten().tanh().view_as(a),
     lambda a, b, w: F.batch_norm(a, w.vector.detach(), w.vector.detach() ** 2, w.vector, w.linear.bias),
-    lambda a, b, w: F.scaled_dot_product_attention(halves(a), halves(b), halves(a * b)).flatten(1),
+    lambda a, b, w: (
+        F.scaled_dot_product_attention(halves(a), halves(b), halves(a * b)).flatten(1)
+        + F.scaled_dot_product_attention(*(halves(each)[:, None] for each in (b, a, b)), is_causal=True).flatten(1)
+    ),
 ]
 KINKED = [
     lambda a, b, w: a.relu() + F.leaky_relu(b, 0.2) + F.prelu(a, w.vector) + F.threshold(b, 0.1, 3) + F.relu6(4 * a),

@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from .._autograd.attach import Gradients
@@ -26,6 +27,7 @@ from .._torch_private import DISTRIBUTION_CHECKS, READING_OP, DisableTorchFuncti
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__)
+_BASE_DISTRIBUTION = torch.distributions.distribution.__file__  # it reads tensors only to check arguments
 _READING_OPS = {READING_OP, "equal", "is_nonzero", "allclose"}
 _READING_METHODS = {"tolist", "numpy", "__array__", "__dlpack__"}  # which dispatch does not see
 _SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
@@ -242,7 +244,8 @@ class Recorder:
             frame = frame.f_back or frame
             if frame.f_back is None:
                 break
-        checks = frame.f_code.co_filename.startswith(_DISTRIBUTIONS) and frame.f_code.co_name in DISTRIBUTION_CHECKS
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        checks = file == _BASE_DISTRIBUTION or (file.startswith(_DISTRIBUTIONS) and function in DISTRIBUTION_CHECKS)
         read = Read(len(self.recording.ops), tuple(refs), self._backward, users_line(), checks or self._validating)
         self.recording.reads.append(read)
 
@@ -276,6 +279,9 @@ class _Reads(TorchFunctionMode):
                 return func(*args, **kwargs)
             finally:
                 recorder._validating = False
+        elif name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
+            with sdpa_kernel(SDPBackend.MATH):  # torch's fused attention would be one operation that no kernel has
+                return func(*args, **kwargs)
         return func(*args, **kwargs)
 
 
