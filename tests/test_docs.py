@@ -4,6 +4,7 @@ import doctest
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import matplotlib
@@ -30,7 +31,8 @@ def elsewhere(tmp_path, monkeypatch):
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
     script = tmp_path / f"{page.stem}.py"
-    script.write_text("\n".join(blocks), "utf-8")
+    runnable = blocks if find_spec("onnxruntime") else [block for block in blocks if "onnxruntime" not in block]
+    script.write_text("\n".join(runnable), "utf-8")
     namespace = {"__name__": "snippets"}
     exec(compile(script.read_text("utf-8"), script, "exec"), namespace)
     assert len(blocks) == page.read_text("utf-8").count("```python")  # an indented or unclosed one would not have run

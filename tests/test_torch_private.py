@@ -84,13 +84,15 @@ def test_transforms_and_tracing():
     torch.vmap(look)(torch.ones(2))
     with forward_ad.dual_level():
         look(torch.ones(2))
-    torch.jit.trace(look, torch.ones(2), check_trace=False)
-    assert seen == [(0, 0, 0, 0, 0), (1, 1, 1, 1, 0), (0, 1, 0, 0, 0), (0, 0, 0, 0, 1)]
+    assert seen == [(0, 0, 0, 0, 0), (1, 1, 1, 1, 0), (0, 1, 0, 0, 0)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+        torch.jit.trace(look, torch.ones(2), check_trace=False)
+        assert seen.pop() == (0, 0, 0, 0, 1)
     x = leaf()
     x.register_hook(lambda g: seen.append(private.is_batched(g)))
     torch.autograd.grad(x * 2, x, torch.eye(2), is_grads_batched=True)
     torch.func.functionalize(lambda x: seen.append(private.is_functional_tensor(x)) or x)(torch.ones(2))
-    assert seen[4:] == [True, True]
+    assert seen[3:] == [True, True]
 
 
 def test_switches():

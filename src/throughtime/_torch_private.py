@@ -132,7 +132,7 @@ def is_batched(tensor: Tensor | None) -> bool:
     return tensor is not None and (_is_legacy_batched(tensor) or _is_batched(tensor))
 
 
-is_tracing = _find_or("torch._C:_is_tracing", torch.jit.is_tracing)
+is_tracing = _find_or("torch._C:_is_tracing", _find_or("torch.jit:is_tracing", lambda: False))
 _dispatch_mode = _find_or("torch._C:_get_dispatch_mode", lambda _: None)
 _PROXY = _find_or("torch._C:_TorchDispatchModeKey.PROXY", None)
 disable_dynamo = _find_or("torch:_disable_dynamo", torch.compiler.disable)  # this one imports the compiler

@@ -102,6 +102,8 @@ def test_lazy_modules_and_weights_that_are_unfrozen_before_backward(way):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("form", ["closure", "functional", "scripted"])
 def test_batch_norm_is_found_in_any_form(form):
+    if form == "scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     x, norm = torch.randn(12, 2, 4, requires_grad=True), nn.BatchNorm1d(4)
     fn = {"closure": lambda a: norm(a), "functional": lambda a: F.batch_norm(a, None, None, training=True)}.get(form)
     fn = fn or torch.jit.script(nn.BatchNorm1d(4))

@@ -141,7 +141,10 @@ def test_a_weights_hook_runs_for_one_thread_while_another_pulls():
     "export",
     [
         lambda rnn, x: torch.export.export(rnn, (x,)),
-        lambda rnn, x: torch.jit.trace(rnn, x),
+        pytest.param(
+            lambda rnn, x: torch.jit.trace(rnn, x),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"),
+        ),
         lambda rnn, x: make_fx(rnn)(x),
     ],
     ids=["export", "trace", "make_fx"],
