@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from throughtime._forecast.spacing import calendar_seasons, find_step, future_times, gap_notes
+from throughtime._forecast.time_step import calendar_seasons, find_step, future_times, gap_notes
 
 
 def opening(clocks, weekmask="Mon Tue Wed Thu Fri", days=40):

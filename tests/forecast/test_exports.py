@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from throughtime._forecast.errors import InputError
 from throughtime._forecast.reading.table import read_table
-from throughtime._forecast.spacing import future_times, label
+from throughtime._forecast.time_step import future_times, label
 
 YEARS = range(1980, 2020)
 MONTHS = pd.date_range("2020-01-01", periods=48, freq="MS")
@@ -428,7 +428,7 @@ def test_messages_ask_for_series_and_time(read):
     assert read(two, time=["Shipped"]).values[11, 0] == value(1)
     with pytest.raises(InputError, match="--time 'Entity' holds no dates"):
         read(OWID, time=["Entity"])
-    with pytest.raises(InputError, match="line 22, column 'Year': '' is no time"):
+    with pytest.raises(InputError, match="line 22, column 'Year': '' is not a time"):
         read(rows("Year,x", "{t},{v}", YEARS).replace("2000", ""))
 
 

@@ -2,6 +2,8 @@ import contextlib
 import csv
 import io
 import json
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -215,12 +217,24 @@ def refused(capsys, *args):
         (["--season", 999], "longer than the training part"),
         (["--out", "table.csv"], "cannot be used as a folder"),
         (["--model", "absent"], "no such model file"),
-        (["--model", ".", "--horizon", 13], "forecasts 12 rows, not 13"),
+        (["--model", ".", "--horizon", 13], "forecasts at most 12 rows, not 13"),
     ],
 )
 def test_wrong_options(first, args, message, capsys, monkeypatch):
     monkeypatch.chdir(first[0])
     assert message in refused(capsys, "table.csv", *args)
+
+
+@pytest.mark.parametrize("marker", ["-9999", "-1E30", "-3.40282346638528860e+38", "9.9692099683868690e36", "-x-"])
+def test_the_missing_option_that_a_message_suggests_works(first, tmp_path, capsys, marker):
+    table = TABLE.astype(str)
+    table.iloc[[350, 360, 370], 0] = marker
+    table.to_csv(tmp_path / "t.csv")
+    args = [str(tmp_path / "t.csv"), "--model", str(first[0])]
+    main(["forecast", *args])
+    suggested = re.findall(r"pass (--missing\S+)", "".join(capsys.readouterr()))
+    assert len(set(suggested)) == 1
+    assert forecast(*args, *shlex.split(suggested[0]))["notes"][0].startswith("3 of 800 values are missing")
 
 
 def test_the_input_is_not_overwritten(tmp_path, capsys):

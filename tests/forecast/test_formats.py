@@ -91,6 +91,12 @@ def test_another_encoding_is_named(read):
             read(data, encoding=wrong)
 
 
+@pytest.mark.parametrize(("encoding", "name"), [("shift_jis", "気温（度）"), ("cp437", "Müll"), ("cp1251", "Ђак")])
+def test_an_encoding_that_is_not_named_still_gives_the_numbers(read, encoding, name):
+    table = read(f"year,{name}\n2001,3\n2002,1\n2003,7\n".encode(encoding))
+    assert table.values[:, 0].tolist() == [3, 1, 7]
+
+
 def test_a_sheet_is_picked_by_name(read):
     data = workbook(Long=ROWS, Short=ROWS[:21])
     assert "Read 'Long', the largest" in read(data).notes[0]

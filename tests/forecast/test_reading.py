@@ -172,7 +172,7 @@ def test_missing_cells(read, marker):
 def test_a_likely_marker_is_pointed_out_and_can_be_named(read):
     content = EUROPEAN.replace(";0,0;", ";-200,0;").replace(";900\n", ";-200\n")
     content = re.sub(r"(-0[12]);[^;]*;", r"\1;-200;", content)
-    assert "pass --missing -200" in read(content).notes[0]
+    assert "pass --missing=-200" in read(content).notes[0]
     table = read(content, missing=["-200"])
     assert np.isnan(table.values).sum(axis=0).tolist() == [3, 6]
     assert read(CLEAN).notes == []

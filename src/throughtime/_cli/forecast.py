@@ -1,4 +1,4 @@
-"""`throughtime forecast`: its options, its steps and what it prints."""
+"""`throughtime forecast`: its options, and the order of its steps."""
 
 from __future__ import annotations
 
@@ -11,41 +11,44 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._forecast.errors import InputError, listed, printable
+from .forecast_output import ProgressBar, describe_table, say, show_results
 
 if TYPE_CHECKING:
     from .._forecast.reading.table import Table
     from .._forecast.saved import Trained
 
 GENERATED_ROWS = 12_000
-_LABELS = {"model": "LSTM", "last_value": "last value", "seasonal": "seasonal"}
+_REPEATED: dict[str, Any] = {"action": "append", "default": []}
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "forecast",
         help="train an LSTM on a table and forecast past its end",
-        description="Train a stateful LSTM on a table by truncated BPTT, and test it against two baselines.",
-        epilog="Limits: 50 MB unpacked, 1,000,000 lines, 1,000 columns, 5,000,000 cells, a horizon of 2,000. "
-        "Exit status 2: the file or an option cannot be used.",
+        description="Forecast the time series in a table. This trains an LSTM on the table, tests it against two "
+        "simple baselines, and forecasts past the last row.",
+        epilog="A file may have 50 MB unpacked, 1,000,000 lines, 1,000 columns and 5,000,000 cells, and the horizon "
+        "may be 2,000 rows. The exit status is 2 if the file or an option cannot be used.",
     )
     add = parser.add_argument
-    add("file", nargs="?", type=Path, metavar="FILE", help="a text, Excel or Parquet table (default: Mackey-Glass)")
-    add("--target", action="append", default=[], metavar="COL", help="a column or series to forecast (default: all)")
-    add("--time", action="append", default=[], metavar="COL", help="a column that holds the time, or a part of it")
-    add("--series", action="append", default=[], metavar="COL", help="a column that tells a long table's series apart")
+    add("file", nargs="?", type=Path, metavar="FILE", help="a text, Excel or Parquet table (default: a demo series)")
+    add("--target", **_REPEATED, metavar="COL", help="a column or series to forecast; may be repeated (default: all)")
     add("--horizon", type=_positive, metavar="H", help="rows to forecast ahead (default: 24; fewer for a short table)")
-    add("--split", type=_split, metavar="TRAIN,VAL,TEST", help="rows in each part (default: 70%%, 10%% and 20%%)")
-    add("--interval", type=_level, metavar="LEVEL", help="add a band that should hold this share of values, as 0.9")
-    add("--out", type=Path, metavar="DIR", help="write forecast.csv, forecast.png and model.pt here")
+    add("--interval", type=_level, metavar="LEVEL", help="add a prediction interval at this level, such as 0.9")
+    add("--out", type=Path, metavar="DIR", help="write forecast.csv, forecast.png and model.pt to this folder")
     add("--model", type=Path, metavar="PATH", help="use a saved model.pt, or its folder, and do not train")
+    add("--split", type=_split, metavar="TRAIN,VAL,TEST", help="rows in each part (default: 70%%, 10%% and 20%%)")
+    add("--season", type=_positive, metavar="ROWS", help="the length of one seasonal cycle (default: detected)")
+    add("--seed", type=_seed, default=0, metavar="N", help="the random seed (default: 0)")
     add("--json", action="store_true", help="print only the results, as JSON")
-    add("--missing", action="append", default=[], metavar="VALUE", help="a cell that means no value, such as -200")
-    add("--decimal", choices=["point", "comma"], help="the decimal mark, where the file is ambiguous")
-    add("--dates", choices=["dmy", "mdy", "ymd"], help="the order of a date's parts, where the file is ambiguous")
-    add("--encoding", metavar="NAME", help="of a text file, such as cp1251 (default: UTF-8, -16, -32 or Windows-1252)")
+    add = parser.add_argument_group("if the file is misread, or a message asks for one of these").add_argument
+    add("--time", **_REPEATED, metavar="COL", help="the column that holds the time; repeat for year, month and so on")
+    add("--series", **_REPEATED, metavar="COL", help="a column that names each row's series; may be repeated")
+    add("--missing", **_REPEATED, metavar="VALUE", help="a value that means missing: --missing=-200; may be repeated")
+    add("--decimal", choices=["point", "comma"], help="the decimal mark")
+    add("--dates", choices=["dmy", "mdy", "ymd"], help="the order of day, month and year in dates")
+    add("--encoding", metavar="NAME", help="the encoding of a text file, such as cp1251 or shift_jis")
     add("--sheet", metavar="NAME", help="the sheet of a workbook, or the file in an archive (default: the largest)")
-    add("--season", type=_positive, metavar="ROWS", help="the length of a season (default: found in the training part)")
-    add("--seed", type=_seed, default=0, help="default: 0")
     parser.set_defaults(run=run)
 
 
@@ -57,53 +60,60 @@ def run(args: argparse.Namespace) -> int:
         return 2
     if args.json:
         for line in result["understood"]:
-            _say(line, sys.stderr)
+            say(line, sys.stderr)
         print(json.dumps(result, allow_nan=False))
     else:
-        _show(result)
+        show_results(result)
     return 0
 
 
 def _forecast(args: argparse.Namespace) -> dict[str, Any]:
+    """Read the table, train or load a model, test it and forecast. Return the results as --json prints them."""
     from dataclasses import replace
 
-    from .._forecast import outputs, pipeline, protocol, saved, spacing
+    from .._forecast import outputs, pipeline, protocol, saved, time_step
 
     began = time.perf_counter()
     trained = saved.load(args.model) if args.model else None
-    table = _table(args, trained)
+    table = _read_table(args, trained)
     notes: list[str] = []
     split = protocol.Split(*args.split) if args.split else None
     if trained:
         horizon = args.horizon or trained.model.horizon
         if horizon > trained.model.horizon:
-            raise InputError(f"the model forecasts {trained.model.horizon} rows, not {horizon}; train a new one")
+            raise InputError(
+                f"the model forecasts at most {trained.model.horizon} rows, not {horizon}; "
+                "lower --horizon, or train a new one"
+            )
         trained = replace(trained.select(table.names), season=args.season or trained.season)
         notes = pipeline.check_suitable(trained, table)
         split = pipeline.split_for_saved(trained, table, split, horizon)
         if args.interval and trained.spread is None:
             if split is None:
-                raise InputError("--interval: the model holds no errors and the table is too short; train it again")
+                raise InputError(
+                    "--interval needs validation errors, but this older model has none saved and the table is too "
+                    "short to measure them; train a new model"
+                )
             trained = pipeline.with_spread(trained, table, split)
     else:
         split, horizon = protocol.plan(len(table.values), split, args.horizon)
-        table = pipeline.usable(table, split, args.target)
+        table = pipeline.drop_empty_columns(table, split, args.target)
     if split and args.season and args.season > split.train:
         raise InputError(f"--season {args.season} is longer than the training part, which has {split.train:,} rows")
     if args.out:
         outputs.prepare_folder(args.out, args.file)
 
-    notes = table.notes + spacing.gap_notes(table.times) + pipeline.early_end_notes(table) + notes
+    notes = table.notes + time_step.gap_notes(table.times) + pipeline.early_end_notes(table) + notes
     if trained and split and (len(table.values), split) != (trained.rows, trained.split):
-        notes.append("The model was trained on other rows. The test error holds only if the test part is new to it.")
-    understood = _understood(args.file or "A generated Mackey-Glass series", table)
+        notes.append("The model was trained on other rows. The test error is fair only if the test part is new to it.")
+    understood = describe_table(args.file or "A generated Mackey-Glass series", table)
     for line in [] if args.json else understood:
-        _say(line)
+        say(line)
     for note in notes:
-        _say(f"Note: {note}", stream=sys.stderr if args.json else sys.stdout)
+        say(f"Note: {note}", stream=sys.stderr if args.json else sys.stdout)
     if trained is None:
         assert split is not None
-        with _Progress(shown=not args.json) as progress:
+        with ProgressBar(shown=not args.json) as progress:
             trained = pipeline.fit(table, split, horizon, args.season, args.seed, progress.update)
         trained = replace(trained, missing=args.missing, time=tuple(args.time), series=tuple(args.series))
     evaluation = pipeline.evaluate(trained, table, split, horizon) if split else None
@@ -115,9 +125,9 @@ def _forecast(args: argparse.Namespace) -> dict[str, Any]:
         forecast = pipeline.forecast_past_end(trained, table, horizon, args.interval, best)
         files = outputs.write(args.out, trained, table, forecast, evaluation)
     validation = evaluation.validation if evaluation else None
-    step = spacing.find_step(table.times)
+    step = time_step.find_step(table.times)
     if not args.json:
-        _say(f"Done in {time.perf_counter() - began:.1f} s.")
+        say(f"Done in {time.perf_counter() - began:.1f} s.")
     return {
         "test": evaluation and evaluation.test._asdict(),
         "baselines": evaluation and {name: score._asdict() for name, score in evaluation.baselines.items()},
@@ -139,7 +149,8 @@ def _forecast(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _table(args: argparse.Namespace, trained: Trained | None) -> Table:
+def _read_table(args: argparse.Namespace, trained: Trained | None) -> Table:
+    """Read the table that the options name. With a saved model, return that model's columns in its order."""
     from dataclasses import replace
 
     from .._forecast.reading.table import read_table
@@ -173,92 +184,6 @@ def _table(args: argparse.Namespace, trained: Trained | None) -> Table:
         raise InputError(f"the model forecasts {listed(trained.names)}, not {listed(table.names)}")
     order = sorted(range(len(names)), key=lambda index: trained.names.index(names[index]))
     return replace(table, names=[names[index] for index in order], values=table.values[:, order])
-
-
-def _understood(source: object, table: Table) -> list[str]:
-    """How the table was read, in two lines."""
-    from .._forecast.spacing import find_step, label
-
-    time = f"ordered by {listed(table.time_columns)}" if table.time_columns else "no time column"
-    if table.times is not None and (step := find_step(table.times)):
-        span = f"{label(table.times[0])} to {label(table.times[-1])}"
-        time = f"time in {listed(table.time_columns)} ({span}), step {step.words}"
-    else:
-        time += ", step 1 row"
-    series = f"{table.series:,} series" + (f" by {listed(table.series_columns)}" if table.series_columns else "")
-    return [f"{source}: {len(table.values):,} rows, {time}", f"{series}; targets: {listed(table.names)}"]
-
-
-class _Progress:
-    """A bar on a terminal. In a log, a line for each quarter of the work."""
-
-    def __init__(self, shown: bool) -> None:
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TaskProgressColumn
-
-        columns = ("Training", BarColumn(), TaskProgressColumn(), "{task.description}")
-        self.bar = Progress(*columns, console=Console(stderr=True))
-        self.task = self.bar.add_task("", total=1.0)
-        self.live = shown and self.bar.console.is_interactive
-        self.logged = shown and not self.live
-        self.quarters = 0
-
-    def __enter__(self) -> _Progress:
-        if self.live:
-            self.bar.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self.live:
-            self.bar.stop()
-
-    def update(self, done: float, error: float) -> None:
-        description = f"best validation MSE {error:.4g}"
-        self.bar.update(self.task, completed=done, description=description)
-        if self.logged and int(4 * done) > self.quarters:
-            self.quarters = int(4 * done)
-            _say(f"Training {done:4.0%}, {description}", sys.stderr)
-
-
-def _show(result: dict[str, Any]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    if result["test"] is None:
-        _say("The table has too few values to test the model on.")
-    else:
-        scores, best = {"model": result["test"], **result["baselines"]}, result["best"]
-        parts = ", ".join(f"{rows:,} {part}" for part, rows in result["split"].items())
-        _say(f"\nTest error over a horizon of {result['horizon']}, in standardised units (rows: {parts})")
-        table = Table("", Column("MSE", justify="right"), Column("MAE", justify="right"), box=box.SIMPLE_HEAD)
-        for name, score in scores.items():
-            label = _LABELS[name] + (f" (period {result['season']})" if name == "seasonal" else "")
-            table.add_row(label, f"{score['mse']:#.4g}", f"{score['mae']:#.4g}", style="bold" if name == best else "")
-        Console().print(table)
-        if best == "model":
-            rival = min(result["baselines"], key=lambda name: scores[name]["mse"])
-            share = 100 * scores["model"]["mse"] / scores[rival]["mse"]
-            _say(f"The LSTM wins: its MSE is {share:.3g}% of the better baseline's ({_LABELS[rival]}).")
-        else:
-            _say(f"The {_LABELS[best]} baseline wins: on this table the LSTM does not beat it.")
-    if (offered := result["best_on_validation"]) not in (None, "model"):
-        errors = f"MSE {result['validation'][offered]['mse']:#.4g} against {result['validation']['model']['mse']:#.4g}"
-        where = f"is in {result['files'][-1]}" if result["files"] else "is written beside the LSTM's by --out DIR"
-        _say(f"On the validation part the {_LABELS[offered]} baseline is better ({errors}). Its forecast {where}.")
-    if (interval := result["interval"]) and interval["coverage"] is not None:
-        _say(
-            f"The {100 * interval['level']:g}% interval has a coverage of {interval['coverage']:.1%} on the test part."
-        )
-    _say(f"Wrote {', '.join(result['files'])}" if result["files"] else "Pass --out DIR to get the forecast and a plot.")
-
-
-def _say(text: str, stream: Any = None) -> None:
-    """Print text that may come from a file: as it is, not as markup, and whatever the stream's encoding."""
-    stream = stream or sys.stdout
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    text = "\n" * text.startswith("\n") + printable(text.lstrip("\n"))
-    print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
 
 
 def _positive(text: str) -> int:

@@ -1,7 +1,7 @@
 """The `throughtime` command: pick a subcommand and run it.
 
-A command is a module with `add_parser(subparsers)`, which sets `run` as a default, and `run(args)`, which returns
-the exit status. It imports what is heavy inside `run`, so that no command pays for another's libraries.
+Each subcommand is a module with two functions. `add_parser(subparsers)` declares its options and registers `run`, and
+`run(args)` returns the exit status. Slow imports belong inside `run`, so that no command waits for another's libraries.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The error for input that the user can mend."""
+"""The error for input that the user can correct, and helpers that put text from a file into a message."""
 
 from collections.abc import Sequence
 
@@ -13,8 +13,13 @@ def quote(text: str) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    """Show the first few names."""
+    """Quote the first few names, and count the rest."""
     return ", ".join(map(quote, names[:12])) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
+
+
+def exact(number: float) -> str:
+    """Write a number with all its digits, so that it still matches when the user passes it to --missing."""
+    return repr(float(number)).removesuffix(".0")
 
 
 def printable(text: str) -> str:

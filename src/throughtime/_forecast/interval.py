@@ -1,4 +1,4 @@
-"""A band around the forecast, from the errors on the validation part. Everything here is in standardised units."""
+"""Prediction intervals, from the errors on the validation part. All values here are in standardised units."""
 
 from typing import NamedTuple
 
@@ -6,20 +6,24 @@ import numpy as np
 
 from .scoring import Forecaster, forecast_errors
 
-_KEPT = 4_000_000  # errors held at a time; of a longer part, a random sample
+_KEPT = 4_000_000  # the most errors to hold in memory; beyond that, a random sample is used
 _LEVELS = np.linspace(0, 1, 1001)
 
 
 class Spread(NamedTuple):
-    """One column at one step has too few errors for a quantile, so all are pooled, each relative to its usual size."""
+    """The distribution of the model's absolute errors on the validation part.
+
+    One column at one step ahead has too few errors to estimate a quantile. So each error is divided by the mean for its
+    column and step, and the quantiles are taken of all these ratios together.
+    """
 
     sizes: np.ndarray  # [columns, horizon], the mean absolute error
-    quantiles: np.ndarray  # of the absolute errors over those sizes, at each thousandth
-    rows: int  # that they come from
+    quantiles: np.ndarray  # of the absolute errors divided by those means, at levels 0, 0.001, ..., 1
+    rows: int  # the length of the validation part
 
     @classmethod
     def measure(cls, forecaster: Forecaster, values: np.ndarray, part: range, horizon: int) -> "Spread":
-        """Use every forecast of a row in `part`. The first is made `horizon` rows before it."""
+        """Measure the errors of all forecasts of a row in `part`, including those made before `part` began."""
         truth = np.full((part.stop + horizon, values.shape[1]), np.nan)
         truth[part.start : part.stop] = values[part.start : part.stop]
         wider = range(max(1, part.start - horizon + 1), part.stop + horizon - 1)
@@ -33,7 +37,10 @@ class Spread(NamedTuple):
         return cls(sizes, np.quantile(relative if len(relative) else [1.0], _LEVELS), len(part))
 
     def half_width(self, level: float, horizon: int) -> np.ndarray:
-        """`[columns, horizon]`. Few rows raise the quantile, as in conformal prediction."""
+        """Return the interval's half-width, `[columns, horizon]`.
+
+        With few validation rows a higher quantile is used, as in conformal prediction.
+        """
         return np.asarray(self.sizes[:, :horizon] * np.interp(level * (1 + 1 / self.rows), _LEVELS, self.quantiles))
 
 

@@ -1,7 +1,8 @@
-"""One LSTM for all columns, which forecasts distances from a moving average.
+"""The forecasting model: one LSTM for all columns, which predicts each value's distance from a moving average.
 
-An LSTM's output is bounded, so alone it cannot follow a level or a swing larger than those it was trained on. Moving
-averages carry both, as in Holt-Winters smoothing, and the LSTM learns how far to trust them and what they miss.
+An LSTM's output is bounded, so by itself it cannot follow a level or a seasonal swing that is larger than those in its
+training data. Moving averages track both, as in Holt-Winters smoothing. The LSTM learns how far to trust them, and what
+they miss.
 """
 
 from typing import NamedTuple
@@ -16,24 +17,25 @@ import throughtime as tt
 from .scoring import Forecaster, carried_forward, pieces
 
 UNITS = 48
-BURN_IN = 1000  # rows run before the first forecast; the LSTM is trained on far shorter dependencies
+BURN_IN = 1000  # rows that warm up the state before the first forecast; far more than the LSTM learns to remember
 
 
 class Features(NamedTuple):
-    """What is known after each row, from that row and earlier ones alone. All are `[rows, columns, ...]`."""
+    """The model's inputs, `[rows, columns, ...]`. Those of a row are computed from that row and earlier ones only."""
 
-    inputs: Tensor  # [..., 4]
+    inputs: Tensor  # [..., 4]: the residual, the distance from the level, the next row's profile, and a missing flag
     level: Tensor  # [..., 1], the moving average
-    profile: Tensor  # [..., n], the usual distance from it in each of the next n rows, up to one season
+    profile: Tensor  # [..., n], the usual distance from the level in each of the next n rows, for up to one season
 
     def take(self, rows: range) -> "Features":
         return Features(*(tensor[rows.start : rows.stop] for tensor in self))
 
 
 class Model(nn.Module):
-    """Each column is one row of the batch, so the weights do not depend on the number or the order of columns.
+    """Forecasts `horizon` rows ahead from every row.
 
-    The level is averaged over about `span` rows, and the seasonal profile over about `cycles` seasons.
+    Each column of the table is one row of the batch, so the weights do not depend on the number or the order of the
+    columns. The level is averaged over about `span` rows, and the seasonal profile over about `cycles` seasons.
     """
 
     def __init__(self, horizon: int, season: int, span: int, cycles: int, units: int = UNITS) -> None:
@@ -42,8 +44,8 @@ class Model(nn.Module):
         self.horizon, self.season, self.span, self.cycles, self.units = self.shape.values()
         self.rnn = tt.Stateful(nn.LSTM(4, units))
         self.head = nn.Linear(units, horizon)
-        self.trust = nn.Linear(units, 1)  # in the seasonal profile
-        self.persistence = nn.Parameter(torch.zeros(horizon))  # of the latest surprise
+        self.trust = nn.Linear(units, 1)  # how much to scale the seasonal profile
+        self.persistence = nn.Parameter(torch.zeros(horizon))  # how much of the latest residual carries on
         for weight in (*self.head.parameters(), *self.trust.parameters()):
             nn.init.zeros_(weight)
 
@@ -55,9 +57,10 @@ class Model(nn.Module):
         return level + self.head(hidden) + (1 + self.trust(hidden)) * profile + self.persistence * inputs[..., :1]
 
     def prepare(self, values: np.ndarray) -> Features:
+        """Compute the features of standardised `values`, `[rows, columns]`."""
         season = self.season
         level = pd.DataFrame(values).ewm(span=self.span, ignore_na=True).mean().fillna(0.0).to_numpy()
-        # Folded so that each point of the season is a column of its own, after one blank season.
+        # To average over seasons, reshape to one row for each season. A blank season goes first, to delay the average.
         distance = np.pad(values - level, ((season, -len(values) % season), (0, 0)), constant_values=np.nan)
         folded = pd.DataFrame(distance.reshape(len(distance) // season, -1))
         usual = folded.ewm(span=self.cycles, ignore_na=True).mean().fillna(0.0).to_numpy().reshape(distance.shape)
@@ -69,7 +72,11 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def forecaster(self, features: Features, first: int) -> Forecaster:
-        """Forecast after row `first` and on. Ask for rows in order, with none left out, inside `tt.fresh(model)`."""
+        """Warm up the state, and return a function that gives the forecasts made at row `first` and later.
+
+        Use it inside `tt.fresh(model)`. The function carries the state, so ask for the rows in order, with none left
+        out.
+        """
         width = features.inputs.shape[1] * self.units
         for rows in pieces(range(max(0, first - BURN_IN), first), width):
             self.rnn(features.take(rows).inputs)

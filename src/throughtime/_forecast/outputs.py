@@ -1,4 +1,4 @@
-"""What `--out` gets: the forecast as CSV, a plot, the model, and a baseline's forecast if that did better."""
+"""Write the files of `--out`: the forecast, a plot, the model, and a baseline's forecast if that did better."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ FILES = ("forecast.csv", "forecast.png", FILE_NAME, "forecast_baseline.csv")
 
 
 def prepare_folder(folder: Path, source: Path | None) -> None:
-    """Refuse a folder that cannot be written, before any time goes into training."""
+    """Create the folder and check that it can be used, before any time is spent on training."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -32,6 +32,7 @@ def prepare_folder(folder: Path, source: Path | None) -> None:
 def write(
     folder: Path, trained: Trained, table: Table, forecast: Forecast, evaluation: Evaluation | None
 ) -> list[Path]:
+    """Write each file atomically, and return the paths that were written."""
     names, columns = table.names, forecast.values
     if forecast.band is not None:
         names = [*names, *(f"{name}_{edge}" for name in names for edge in ("lower", "upper"))]
@@ -46,7 +47,7 @@ def write(
         partial = folder / f".{name}.{os.getpid()}"
         try:
             if data is None:
-                (folder / name).unlink(missing_ok=True)  # an earlier run's would pass for this one's
+                (folder / name).unlink(missing_ok=True)  # a file from an earlier run would look like this run's
                 continue
             with partial.open("wb") as file:
                 file.write(data)

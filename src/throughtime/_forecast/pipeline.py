@@ -1,4 +1,4 @@
-"""The command's work, from a table to scores and a forecast, with no terminal and no files."""
+"""The steps of the forecast command, from a table to scores and a forecast. Nothing here prints or writes files."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -15,12 +15,14 @@ from .protocol import Scaling, Split, plan
 from .reading.table import Table
 from .saved import Trained
 from .scoring import Forecaster, Score, find_season, repeat_season, score
-from .spacing import calendar_seasons, find_step, future_times
+from .time_step import calendar_seasons, find_step, future_times
 from .training import Progress, train
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The errors of the model and the baselines."""
+
     split: Split
     test: Score
     baselines: dict[str, Score]
@@ -28,47 +30,47 @@ class Evaluation:
 
     @property
     def winner(self) -> str:
-        """Which has the least test MSE. A tie goes to the simplest."""
-        return _least({**self.baselines, "model": self.test})
+        """The forecaster with the lowest test MSE. A tie goes to the simplest one."""
+        return _lowest_mse({**self.baselines, "model": self.test})
 
     @property
     def validation_winner(self) -> str | None:
-        return _least(self.validation) if self.validation else None
+        return _lowest_mse(self.validation) if self.validation else None
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """The rows past the table's end, in its units."""
+    """The forecast past the end of the table, in the table's own units."""
 
     times: pd.Index
     values: np.ndarray  # [horizon, columns]
     level: float | None
     band: np.ndarray | None  # [2, horizon, columns], the lower and the upper edge
-    baseline: np.ndarray | None  # of the one that beat the model on the validation part
+    baseline: np.ndarray | None  # the forecast of the baseline that beat the model on the validation part
 
 
-def _least(scores: dict[str, Score]) -> str:
+def _lowest_mse(scores: dict[str, Score]) -> str:
     return min(scores, key=lambda name: scores[name].mse)
 
 
 def early_end_notes(table: Table) -> list[str]:
-    """The forecast starts after the table's last row, also for a series that stops before it."""
+    """Return a note on the series that end early, since their forecast still begins at the end of the table."""
     ended = [name for name, last in zip(table.names, table.values[-1], strict=True) if np.isnan(last)]
     if not ended or not table.series_columns:
         return []
-    return [f"With no value in the last row, but forecast from there like the others: {listed(ended)}."]
+    return [f"These series have no value in the last row, but are still forecast from there: {listed(ended)}."]
 
 
-def usable(table: Table, split: Split, chosen: Sequence[str]) -> Table:
-    """Leave out the columns with nothing to learn from, or refuse them if the user has `chosen` them by name."""
+def drop_empty_columns(table: Table, split: Split, chosen: Sequence[str]) -> Table:
+    """Drop the columns that have too few training values. Raise an error if one of them was `chosen` by name."""
     keep = (~np.isnan(table.values[: split.train])).sum(axis=0) >= 2
     if not keep.all():
         left_out = [name for name, kept in zip(table.names, keep, strict=True) if not kept]
         empty = listed(left_out)
         if {name.casefold() for name in chosen} & {name.casefold() for name in left_out} or not keep.any():
-            raise InputError(f"{empty}: under two values in the {split.train:,} training rows; change --split")
+            raise InputError(f"{empty}: fewer than two values in the {split.train:,} training rows; change --split")
         names = [name for name, kept in zip(table.names, keep, strict=True) if kept]
-        notes = [*table.notes, f"Left out, with under two values in the training part: {empty}."]
+        notes = [*table.notes, f"Left out, with fewer than two values in the training part: {empty}."]
         table = replace(table, names=names, values=table.values[:, keep], notes=notes)
     _require_values(table, split.validation_rows, "validation")
     _require_values(table, split.test_rows, "test")
@@ -80,6 +82,7 @@ def usable(table: Table, split: Split, chosen: Sequence[str]) -> Table:
 
 
 def fit(table: Table, split: Split, horizon: int, season: int | None, seed: int, progress: Progress) -> Trained:
+    """Scale the table, find its season, train a model on it, and measure that model's validation errors."""
     scaling = Scaling.fit(table.values[: split.train])
     values = scaling.apply(table.values, table.names)
     calendar = calendar_seasons(None if table.times is None else table.times[: split.train])
@@ -94,7 +97,7 @@ def fit(table: Table, split: Split, horizon: int, season: int | None, seed: int,
 
 
 def with_spread(trained: Trained, table: Table, split: Split) -> Trained:
-    """Add the sizes of the errors on the validation part."""
+    """Return `trained` with its errors on the validation part, from which prediction intervals are made."""
     _require_values(table, part := split.validation_rows, "validation")
     values, horizon = trained.scaling.apply(table.values, table.names), trained.model.horizon
     with _forecaster(trained, table, max(0, part.start - horizon), part.stop, horizon) as forecaster:
@@ -102,7 +105,7 @@ def with_spread(trained: Trained, table: Table, split: Split) -> Trained:
 
 
 def check_suitable(trained: Trained, table: Table) -> list[str]:
-    """Refuse a table that a saved model cannot forecast, and return notes on one that it may forecast badly."""
+    """Raise an error if a saved model cannot forecast the table. Return notes if it may forecast it badly."""
     if empty := [name for name, column in zip(table.names, table.values.T, strict=True) if np.isnan(column).all()]:
         raise InputError(
             f"{listed(empty)}: the column is empty, so the model cannot forecast it; pick others with --target"
@@ -124,7 +127,7 @@ def check_suitable(trained: Trained, table: Table) -> list[str]:
 
 
 def split_for_saved(trained: Trained, table: Table, split: Split | None, horizon: int) -> Split | None:
-    """Where to test a saved model: None if the table is fit only for a forecast."""
+    """Return the split on which to test a saved model, or None if the table has too few values for a test."""
     rows = len(table.values)
     try:
         planned, _ = plan(rows, split or (trained.split if rows == trained.rows else None), horizon)
@@ -157,14 +160,14 @@ def band_coverage(trained: Trained, table: Table, split: Split, half_width: np.n
 
 
 def forecast_after(trained: Trained, table: Table, row: int, horizon: int) -> np.ndarray:
-    """The next `horizon` rows in the table's units, from `row` and those before it."""
+    """Forecast the `horizon` rows after `row`, in the table's units, from the data up to and including `row`."""
     with _forecaster(trained, table, row, row + 1, horizon, floored=False) as forecaster:
         scaled = forecaster(range(row, row + 1))
     return np.asarray(np.maximum(trained.scaling.undo(scaled[0].T), _floors(trained, table)[row]))
 
 
 def forecast_past_end(trained: Trained, table: Table, horizon: int, level: float | None, best: str | None) -> Forecast:
-    """With a band if there is a `level`, and with the forecast of the `best` if that is a baseline."""
+    """Forecast past the last row. Add an interval at `level`, and the forecast of `best` if that is a baseline."""
     rows, band, baseline = len(table.values), None, None
     future = forecast_after(trained, table, rows - 1, horizon)
     if level and trained.spread:
@@ -180,7 +183,7 @@ def _seasons(trained: Trained) -> dict[str, int]:
 
 
 def _floors(trained: Trained, table: Table) -> np.ndarray:
-    """The least forecast after each row: zero, until a column has been negative."""
+    """Return the lower limit of the forecast made at each row: zero, until the column has had a negative value."""
     return np.where(np.logical_or.accumulate(table.values < 0) | trained.negative, -np.inf, 0.0)
 
 
@@ -188,7 +191,7 @@ def _floors(trained: Trained, table: Table) -> np.ndarray:
 def _forecaster(
     trained: Trained, table: Table, first: int, stop: int, horizon: int, *, floored: bool = True
 ) -> Iterator[Forecaster]:
-    """The model's forecasts after row `first` and on, from the rows before `stop`."""
+    """Give a forecaster for the rows from `first` up to `stop`, and restore the model's state afterwards."""
     model, (mean, std) = trained.model, trained.scaling
     floors = (_floors(trained, table)[..., None] - mean[:, None]) / std[:, None]
     with tt.fresh(model):

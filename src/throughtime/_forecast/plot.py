@@ -21,9 +21,9 @@ def plot(trained: Trained, table: Table, forecast: Forecast, evaluation: Evaluat
     rows, horizon = len(table.values), len(future)
     first = max(0, rows - max(5 * horizon, 100))
     past = pd.Index(np.arange(1, rows + 1)) if table.times is None or table.times[0] == table.times[-1] else table.times
-    if isinstance(past, pd.DatetimeIndex) and isinstance(times, pd.DatetimeIndex):  # on the file's own clock
+    if isinstance(past, pd.DatetimeIndex) and isinstance(times, pd.DatetimeIndex):  # plot in the file's local time
         past, times = past.tz_localize(None), times.tz_localize(None)
-    # Earlier forecasts show how far to trust this one, but only those of rows that the model has not learnt from.
+    # Earlier forecasts show how far to trust this one. Draw them only for rows that the model was not trained on.
     unseen = evaluation.split.test_rows.start if evaluation else rows
     begins = range(rows - horizon, max(first, unseen) - 1, -horizon)[:12]
     earlier = [(begin, forecast_after(trained, table, begin - 1, horizon)) for begin in begins]
@@ -59,7 +59,7 @@ def plot(trained: Trained, table: Table, forecast: Forecast, evaluation: Evaluat
 
 
 def _drawable(name: str) -> str:
-    """Replace the characters that no font in use has, of which Matplotlib would warn."""
+    """Replace the characters that the plot's fonts lack, because Matplotlib would warn about them."""
     families = matplotlib.rcParams["font.family"]
     fonts = [
         font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[one]))) for one in families

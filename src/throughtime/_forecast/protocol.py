@@ -1,10 +1,10 @@
-"""How a table is divided and scaled: the protocol of the long-horizon forecasting literature."""
+"""Split a table into training, validation and test rows, and scale it, as papers on long-horizon forecasting do."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from .errors import InputError, quote
+from .errors import InputError, exact, quote
 
 DEFAULT_HORIZON = 24
 MAX_HORIZON = 2000
@@ -12,7 +12,7 @@ MIN_TRAIN_ROWS = 16
 
 
 class Split(NamedTuple):
-    """Rows in each part, in time order. Rows after the three only feed the forecast past the end."""
+    """The number of rows in each part, in time order. Any rows after the three are used only for the final forecast."""
 
     train: int
     validation: int
@@ -20,7 +20,7 @@ class Split(NamedTuple):
 
     @classmethod
     def default(cls, rows: int, horizon: int | None) -> "Split":
-        """70, 10 and 20%, but with a whole horizon in each of the last two."""
+        """Split 70%, 10% and 20%, but give the validation and test parts at least one horizon each."""
         validation, test = (max(rows * tenths // 10, horizon or 1) for tenths in (1, 2))
         return cls(rows - validation - test, validation, test)
 
@@ -34,7 +34,7 @@ class Split(NamedTuple):
 
 
 def plan(rows: int, split: Split | None, horizon: int | None) -> tuple[Split, int]:
-    """Fill in the defaults, and refuse what does not fit into `rows`."""
+    """Return the split and the horizon with their defaults filled in. Raise an error if they do not fit into `rows`."""
     given = split is not None
     split = split or Split.default(rows, horizon)
     horizon = horizon or max(1, min(DEFAULT_HORIZON, split.train // 2, split.validation, split.test // 2))
@@ -66,14 +66,14 @@ class Scaling(NamedTuple):
     @classmethod
     def fit(cls, train: np.ndarray) -> "Scaling":
         mean, std = np.nanmean(train, axis=0), np.nanstd(train, axis=0)
-        return cls(mean, np.where(std > 1e-12 * np.abs(mean), std, 1.0))  # a constant column keeps its unit
+        return cls(mean, np.where(std > 1e-12 * np.abs(mean), std, 1.0))  # a constant column is not rescaled
 
     def apply(self, values: np.ndarray, names: list[str]) -> np.ndarray:
         scaled = (values - self.mean) / self.std
         for row, column in np.argwhere(np.abs(scaled) > 1e15)[:1]:  # its square would overflow float32
             raise InputError(
-                f"{values[row, column]:.12g} in column {quote(names[column])} is out of all scale with the training "
-                "part; pass it to --missing if it means no value"
+                f"{exact(values[row, column])} in column {quote(names[column])} is far outside the range of the "
+                f"training part; pass --missing={exact(values[row, column])} if it means no value"
             )
         return scaled
 

@@ -1,4 +1,4 @@
-"""A trained model with what it needs to forecast again, and its file."""
+"""A trained model with everything that it needs to forecast again, and its file `model.pt`."""
 
 import io
 import re
@@ -28,16 +28,16 @@ class Trained:
     season: int
     split: Split
     rows: int  # of the table that it was trained on
-    missing: list[str]
-    negative: np.ndarray  # for each column, whether a value before the test part was
+    missing: list[str]  # --missing
+    negative: np.ndarray  # for each column, whether it has a negative value before the test part
     # Version 1 has none of the following.
-    step: tuple[str, float] | None = None  # in words and in seconds, if the rows had dates
+    step: tuple[str, float] | None = None  # the time step in words and in seconds, if the rows had dates
     time: tuple[str, ...] = ()  # --time
     series: tuple[str, ...] = ()  # --series
     spread: Spread | None = None
 
     def select(self, names: list[str]) -> "Trained":
-        """The model for some of its columns."""
+        """Return this model restricted to some of its columns."""
         kept = [self.names.index(name) for name in names]
         scaling = Scaling(self.scaling.mean[kept], self.scaling.std[kept])
         spread = self.spread and self.spread._replace(sizes=self.spread.sizes[kept])
@@ -68,7 +68,7 @@ class Trained:
 
 
 def load(path: Path) -> Trained:
-    """Read a model file, or the one in a folder that `--out` filled."""
+    """Read a model file, or the `model.pt` in a folder that `--out` wrote."""
     path = path / FILE_NAME if path.is_dir() else path
     if not path.is_file():
         raise InputError(f"{path}: there is no such model file; --out DIR saves one as DIR/{FILE_NAME}")
@@ -82,7 +82,9 @@ def load(path: Path) -> Trained:
     except PermissionError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     except Exception as error:  # the zip and pickle readers raise nearly anything on a damaged file
-        raise InputError(f"{path}: damaged, or no model from `throughtime forecast --out`; train it again") from error
+        raise InputError(
+            f"{path}: damaged, or not a model from `throughtime forecast --out`; train it again"
+        ) from error
     raise InputError(
         f"{path}: the model has format version {contents['version']}, and this throughtime reads up to "
         f"{FORMAT_VERSION}; upgrade throughtime"
@@ -90,6 +92,7 @@ def load(path: Path) -> Trained:
 
 
 def _build(contents: dict[str, Any]) -> Trained:
+    """Check the contents of a model file of any version, and rebuild the model from them."""
     shape, weights, names = contents["shape"], contents["weights"], contents["names"]
     scaling = Scaling(np.array(contents["mean"], float), np.array(contents["std"], float))
     split = Split(*contents["split"])
@@ -114,7 +117,7 @@ def _build(contents: dict[str, Any]) -> Trained:
 
 
 def _weights(model: Model) -> dict[str, torch.Tensor]:
-    """Named so that the file does not depend on how `Stateful` holds its layers."""
+    """Return the weights under names that do not depend on how `Stateful` stores its layers."""
     return {re.sub(r"^rnn\..*\.", "lstm.", name): weight for name, weight in model.named_parameters()}
 
 

@@ -1,6 +1,7 @@
-"""Errors of forecasts, and the two baselines. Everything here is in standardised units.
+"""Score forecasts, and make the two baselines. All values here are in standardised units.
 
-A forecaster is a function from a range of rows to what it expects after each of them, `[rows, columns, horizon]`.
+A forecaster is a function that takes a range of rows, and returns the forecast made at each of them: `[rows, columns,
+horizon]`.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ class Score(NamedTuple):
 
 
 def pieces(rows: range, values_per_row: int) -> Iterator[range]:
+    """Split `rows` into ranges that are small enough to hold in memory."""
     size = max(1, _PIECE // values_per_row)
     return (rows[begin : begin + size] for begin in range(0, len(rows), size))
 
@@ -29,7 +31,10 @@ def pieces(rows: range, values_per_row: int) -> Iterator[range]:
 def forecast_errors(
     forecaster: Forecaster, values: np.ndarray, part: range, horizon: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The errors of the forecasts wholly within `part`, and where the truth is known, in `[rows, columns, horizon]`."""
+    """Yield the errors of the forecasts that lie wholly within `part`, a few rows at a time.
+
+    Each result is the errors and a mask of where the true value is known, both `[rows, columns, horizon]`.
+    """
     future = sliding_window_view(values[1 : part.stop], horizon, axis=0)
     for rows in pieces(range(part.start - 1, part.stop - horizon), values.shape[1] * horizon):
         truth = future[rows.start : rows.stop]
@@ -37,7 +42,7 @@ def forecast_errors(
 
 
 def score(forecaster: Forecaster, values: np.ndarray, part: range, horizon: int) -> Score:
-    """Average over the forecasts in `part`, their steps and their columns, but not over missing values."""
+    """Return the MSE and MAE over all forecasts in `part`, their steps and their columns, ignoring missing values."""
     squares = absolutes = count = 0.0
     for piece, present in forecast_errors(forecaster, values, part, horizon):
         known = piece[present]
@@ -46,12 +51,15 @@ def score(forecaster: Forecaster, values: np.ndarray, part: range, horizon: int)
 
 
 def carried_forward(values: np.ndarray) -> np.ndarray:
-    """Fill each gap with the value before it. Before a column's first value stands zero, the training mean."""
+    """Fill each gap with the value before it. A gap at the start gets zero, which is the training mean."""
     return pd.DataFrame(values).ffill().fillna(0.0).to_numpy()
 
 
 def repeat_season(values: np.ndarray, season: int, horizon: int) -> Forecaster:
-    """Expect the latest value at the same point of the season. A season of 1 is the last-value baseline."""
+    """Return the baseline that repeats the latest value from the same point of the season.
+
+    With a season of 1, this is the last-value baseline.
+    """
     latest = pd.DataFrame(values).groupby(np.arange(len(values)) % season).ffill().to_numpy()
     latest = np.where(np.isnan(latest), carried_forward(values), latest)
     lags = np.arange(horizon) % season + 1 - season
@@ -59,7 +67,10 @@ def repeat_season(values: np.ndarray, season: int, horizon: int) -> Forecaster:
 
 
 def find_season(train: np.ndarray, calendar: list[int], horizon: int) -> int:
-    """The calendar's period that best repeats in the training part, or else the lag that does."""
+    """Return the season in rows: the period among `calendar` at which the training data best repeats itself.
+
+    If the calendar offers none that fits twice into the data, all lags are searched.
+    """
     train = carried_forward(train[-10_000:, :32])
 
     def error(lag: int) -> float:
@@ -71,7 +82,7 @@ def find_season(train: np.ndarray, calendar: list[int], horizon: int) -> int:
     if fitting := [season for season in calendar if 2 * season <= len(train)]:
         return min(fitting, key=error_over_horizon)
     errors = np.array([error(lag) for lag in range(1, min(len(train) // 2, _MAX_SEASON) + 1)])
-    # A season is a lag at which the series comes back: nearer to itself than it was at some shorter lag.
+    # At a seasonal lag, the series is closer to itself than at some shorter lag.
     gains = np.maximum.accumulate(errors) - errors
     if not gains.any():
         return 1

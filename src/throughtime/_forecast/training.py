@@ -15,8 +15,8 @@ from .model import Features, Model
 from .protocol import Split
 from .scoring import score
 
-LANES = 32
-STEPS = 64  # in each segment, and so the farthest that a gradient goes back
+MAX_BATCH = 32
+STEPS = 64  # rows for each update, and so the farthest that a gradient goes back
 UPDATES = 300  # for each candidate, whatever the table's size: this bounds the time
 CHECK_EVERY = 25
 PATIENCE = 6  # checks without a better validation error
@@ -29,7 +29,7 @@ Progress = Callable[[float, float], None]  # gets the share that is done and the
 
 @contextlib.contextmanager
 def _one_thread() -> Iterator[None]:
-    """The updates are so small that more threads slow them down."""
+    """Run on one thread. The updates are so small that more threads would slow them down."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -40,8 +40,9 @@ def _one_thread() -> Iterator[None]:
 
 @_one_thread()
 def train(values: np.ndarray, split: Split, horizon: int, season: int, seed: int, progress: Progress) -> Model:
-    """Return the candidate, at the point of its training, with the least validation error."""
+    """Train each of the `CANDIDATES`, and return the checkpoint with the lowest validation error among them all."""
     values = values[: split.train + split.validation]  # from here on the test part cannot be seen
+    # Sort the columns by their values, so that the result does not depend on their order in the file.
     values = values[:, np.lexsort(np.nan_to_num(values[: split.train]).astype(np.float32).round(3))]
     best, least = None, math.inf
     for index, (seasons, cycles) in enumerate(CANDIDATES):
@@ -63,7 +64,7 @@ def train(values: np.ndarray, split: Split, horizon: int, season: int, seed: int
 
 
 def _fit(model: Model, values: np.ndarray, split: Split, seed: int) -> Iterator[tuple[float, float]]:
-    """Train, and now and then yield the share that is done and the validation MSE."""
+    """Train one model. At each check, yield the share of the updates that is done and the validation MSE."""
     features = model.prepare(values)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, total_steps=UPDATES, pct_start=0.1)
@@ -78,19 +79,20 @@ def _fit(model: Model, values: np.ndarray, split: Split, seed: int) -> Iterator[
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-        if update % CHECK_EVERY == 0 or update in (5, 10):  # a short table is learnt by heart early
+        if update % CHECK_EVERY == 0 or update in (5, 10):  # a short table overfits early
             yield update / UPDATES, _validate(model, features, values, split)
 
 
 def _loader(features: Features, train: np.ndarray, horizon: int, seed: int) -> tt.StreamLoader:
+    """Serve each column as a sequence of pairs: the features of a row, and the `horizon` values that follow it."""
     rows, columns = train.shape
     padded = torch.tensor(np.concatenate([train[1:], np.full((horizon, columns), np.nan)]), dtype=torch.float32)
     future = padded.unfold(0, horizon, 1)  # a view: [rows, columns, horizon]
     sequences = [(Features(*(part[:rows, n] for part in features)), future[:, n]) for n in range(columns)]
-    if train.size > LANES * STEPS * UPDATES // 4:  # too much for a few epochs: sample stretches from all over it
+    if train.size > MAX_BATCH * STEPS * UPDATES // 4:  # too long for a few epochs, so shuffle short stretches
         sequences = [piece for sequence in sequences for piece in tt.split(sequence, 8 * STEPS, dim=0)]
-    lanes = min(LANES, max(columns, train.size // (4 * STEPS)))
-    return tt.StreamLoader(sequences, lanes, STEPS, shuffle=True, seed=seed, world_size=1)
+    batch_size = min(MAX_BATCH, max(columns, train.size // (4 * STEPS)))
+    return tt.StreamLoader(sequences, batch_size, STEPS, shuffle=True, seed=seed, world_size=1)
 
 
 def _endless(loader: tt.StreamLoader) -> Iterator:
@@ -100,7 +102,7 @@ def _endless(loader: tt.StreamLoader) -> Iterator:
 
 
 def _validate(model: Model, features: Features, values: np.ndarray, split: Split) -> float:
-    # In a long part, the stretch up to its last known value.
+    # If the validation part is long, score only the stretch that ends at its last known value.
     stop = split.train + np.flatnonzero(~np.isnan(values[split.train :]).all(axis=1))[-1] + 1
     stop = max(stop, split.train + model.horizon)
     part = range(split.train, stop)[-(model.horizon + _VALIDATION_VALUES // values.shape[1]) :]

@@ -1,4 +1,4 @@
-"""What a cell or a column name looks like. A column is a Series of text, indexed by line number."""
+"""Recognise what a cell or a column name holds. A column is a pandas Series of text, indexed by line number."""
 
 import re
 import unicodedata
@@ -23,8 +23,8 @@ _MONTH_NAME = re.compile(  # one group for each month, in the languages of weste
     r"(?:(jan|ene|gen)|(f[eé][bv])|(m[aä]r|mrz|maa)|(a[pvb]r)|(ma[yig]|mei)|(jun|juin|giu)|(jul|juil|lug)|(aug|ao[uû]|ago)"
     r"|(se[pt])|(o[ckut]t)|(nov)|(d[eéi][cz]))[^\W\d]{0,7}\.?"
 )
-SURE_TIME_NAME = re.compile(r"year|ds|date|date ?time|time ?(stamp|period)")
-KEY_NAME = re.compile(  # of a column that tells series apart
+SURE_TIME_NAME = re.compile(r"year|ds|date|date ?time|time ?(stamp|period)")  # a column name that always means time
+KEY_NAME = re.compile(  # the name of a key: a column that says which series a row belongs to
     r"(.* )?(id|key|code|nbr|no|series|store|shop|item|sku|product|dept|station|site|sensor|device|meter|machine|stn"
     r"|zone|region|country|entity|city|location|symbol|ticker|group)"
 )
@@ -33,7 +33,7 @@ NUMBER = re.compile(
     r"(?P<before>\(?[-+]?(?:[$€£¥₹] ?)?[-+]?)(?P<digits>[.,]?\d+(?:[.,]\d+|[ '’]\d{3})*\.?(?:[eE][-+]?\d+)?)"
     r"(?P<unit> ?(?:[%$€£¥₹]|°[CF]?)|[kKmMbBT]|[mb]n| [A-Za-zÀ-鿿][^\s\d)]{0,5}|)(?P<after>[)-]?)"
 )
-# No reading is given to these, but their row is data, not a header or a remark.
+# Cells such as "about 4" or "<0.5" are not parsed, but they show that their row is data, and not a header or a remark.
 _NEARLY_A_NUMBER = re.compile(r"(?:about|approx\.?|ca\.?|circa|[~<>≈≤≥]=?) ?-?\d[\d.,]*|-?\d[\d.,]* ?\*", re.IGNORECASE)
 CLOCK = re.compile(
     r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))? ?(?:(?P<half>[AaPp])\.?[Mm]\.?)?"
@@ -47,8 +47,8 @@ _DATE = re.compile(
 )
 
 
-def plain(cell: str) -> str:
-    """Turn the digits of other scripts, special spaces and typographic minus signs into their ASCII forms."""
+def normalize(cell: str) -> str:
+    """Convert the digits of other scripts, special spaces and typographic minus signs to ASCII, and 3PM to 3:00 PM."""
     if not cell.isascii():
         cell = re.sub("[\u200b-\u200f\ufeff]", "", unicodedata.normalize("NFKC", cell))
         cell = re.sub(r"\d", lambda digit: str(int(digit[0])), re.sub(r"[−–](?=[\d.,])", "-", cell)).strip()
@@ -57,11 +57,11 @@ def plain(cell: str) -> str:
     return cell.removeprefix("'")  # a spreadsheet's mark for a number stored as text
 
 
-def plain_text(column: pd.Series) -> pd.Series:
-    """A column's `plain` cells, indexed by position, in the type whose `.str` methods Arrow runs."""
+def normalize_column(column: pd.Series) -> pd.Series:
+    """Normalise all cells of a column. The result is indexed by position, and uses Arrow's fast string methods."""
     text = pd.Series(column.to_numpy(), dtype=pd.ArrowDtype(pyarrow.string()))
     if (unusual := text.str.contains("[^ -~]|^'|[AP]M$")).any():
-        text[unusual] = each(text[unusual], plain).tolist()
+        text[unusual] = map_distinct(text[unusual], normalize).tolist()
     return text
 
 
@@ -70,7 +70,7 @@ def to_float(text: pd.Series) -> pd.Series:
 
 
 def kind(cell: str) -> Kind:
-    cell = plain(cell)
+    cell = normalize(cell)
     if cell.lower() in MISSING:
         return "missing"
     if _DATE.match(cell):
@@ -84,15 +84,16 @@ def is_value(cell: str) -> bool:
 
 def month_number(cell: str) -> int:
     """1 for January and so on, and 0 for any other word."""
-    return (match.lastindex or 0) if (match := _MONTH_NAME.fullmatch(fold(cell))) else 0
+    return (match.lastindex or 0) if (match := _MONTH_NAME.fullmatch(comparable(cell))) else 0
 
 
-def fold(name: str) -> str:
+def comparable(name: str) -> str:
+    """Return a form of a name in which letter case, spacing and Unicode variants make no difference."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def words(name: object) -> str:
-    """A column name in lower-case words, with no unit in brackets: "HourEnding (CST)" gives "hour ending"."""
+def name_words(name: object) -> str:
+    """Return a column name as lower-case words, without a unit in brackets: "HourEnding (CST)" gives "hour ending"."""
     spaced = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", str(name)).lower()
     return re.sub(r"^#(?=\w)|(?<=\w) *[(\[].*", "", spaced).strip()
 
@@ -103,22 +104,24 @@ def sample(column: pd.Series, size: int = 500) -> pd.Series:
 
 def holds_dates(column: pd.Series) -> bool:
     cells = sample(column, 100).tolist()
-    return sum(bool(_DATE.match(plain(cell))) for cell in cells) > len(cells) / 2
+    return sum(bool(_DATE.match(normalize(cell))) for cell in cells) > len(cells) / 2
 
 
-def each(column: pd.Series, function: Callable[[str], Any]) -> np.ndarray:
+def map_distinct(column: pd.Series, function: Callable[[str], Any]) -> np.ndarray:
     """Apply `function` to a column, once for each distinct cell."""
     codes, distinct = pd.factorize(column.to_numpy())
     return np.array([function(cell) for cell in distinct])[codes]
 
 
-def at(column: pd.Series, where: pd.Series) -> str:
-    """Name the first cell for which `where`, indexed by position, is true."""
+def describe_cell(column: pd.Series, where: pd.Series) -> str:
+    """Describe the first cell for which `where` is true, for a message. `where` is indexed by position."""
     row = where.index[int(where.argmax())]
     return f"line {column.index[row]}, column {quote(str(column.name))}: {quote(column.iloc[row])}"
 
 
-def refuse(column: pd.Series, where: pd.Series, fault: str) -> None:
-    """Raise for the first such cell, if there is one. `{}` in `fault` stands for the cell."""
+def refuse_cells(column: pd.Series, where: pd.Series, fault: str) -> None:
+    """Raise an error about the first cell for which `where` is true, if any. `{}` in `fault` stands for the cell."""
     if where.any():
-        raise InputError(f"{at(column, where)} {fault.format(quote(column.iloc[where.index[int(where.argmax())]]))}")
+        raise InputError(
+            f"{describe_cell(column, where)} {fault.format(quote(column.iloc[where.index[int(where.argmax())]]))}"
+        )

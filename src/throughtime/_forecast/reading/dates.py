@@ -1,4 +1,4 @@
-"""From a column of dates, in one spelling or another, to timestamps in the file's local time."""
+"""Parse a column of dates, in any of the usual formats, as timestamps in the file's local time."""
 
 import datetime
 import re
@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from .cells import CLOCK, MONTHS, at, plain_text, refuse, to_float
+from .cells import CLOCK, MONTHS, describe_cell, normalize_column, refuse_cells, to_float
 
 NO_END = 2261  # stands for the year 9999, which pandas 2 cannot hold
 
-# Dates are first reduced to their parts with one space between. Each format stands under the order of those parts.
+# The formats of a date after _date_parts(), by the value of --dates. Those under None are always tried.
 _FORMATS = {
     None: ("%Y %m %d", "%Y %m", "%m %Y", "%Y%m%d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%b %Y", "%Y %b", "%b %y"),
     "dmy": ("%d %m %Y", "%d %m %y", "%d %b %y"),
@@ -29,34 +29,43 @@ _LAST_SHORT_YEAR = 2045  # '46 is 1946
 
 
 def read_dates(column: pd.Series, order: str | None) -> pd.DatetimeIndex | None:
-    """Return the column's timestamps, or None if most of its cells are in no spelling that is known."""
-    text = plain_text(column).str.replace(r" - \d+[-/.].*", "", regex=True)  # a span counts from its start
+    """Return the column's timestamps, or None if most of its cells are in no known format. `order` is --dates."""
+    text = normalize_column(column).str.replace(r" - \d+[-/.].*", "", regex=True)  # a span counts from its start
     text = text.str.replace(_BARE_TIME, r"\1 \2:\3:\4", regex=True).str.replace("::", ":00")
     clocks, offsets = read_clocks(text)
     local = _read_days(column, text.str.replace(_TIME_OF_DAY, " ", regex=True), clocks, order)
     if local is None or offsets is None:
         return local
     utc = local - offsets
-    # Daily prices keep their time of day when the clocks change, and hourly readings keep their step.
+    # When the offset changes, daily rows keep their local time of day, but hourly rows keep their step in UTC.
+    # Use whichever of the two clocks makes the rows more regular.
     if len(np.unique(clocks)) < (utc - utc.normalize()).nunique() or (offsets.any() and not clocks.any()):
         return local
     return utc.tz_localize("UTC").tz_convert(datetime.timezone(offsets[utc.argmax()].item()))
 
 
 def read_clocks(text: pd.Series) -> tuple[np.ndarray, np.ndarray | None]:
-    """Each cell's time of day, or zero, and its offset from UTC if any cell has one. The hour may be 24."""
+    """Return each cell's time of day, and its offset from UTC.
+
+    The time of day is zero for a cell that has none, and its hour may be 24. The offsets are None if no cell has one.
+    """
     found = text.str.extract(_TIME_OF_DAY).fillna("")
     hour, minute, second, h, m = (to_float("0" + found[part]) for part in ("hour", "minute", "second", "h", "m"))
     hour = hour.where(found["half"] == "", hour % 12 + 12 * found["half"].isin(["P", "p"]))
     clocks, offsets = 3600 * hour + 60 * minute + second, (3600 * h + 60 * m) * np.where(found["sign"] == "-", -1, 1)
-    spans = offsets.nunique() > 2 and ((clocks + offsets) % 86_400).nunique() == 1  # 10:00-11:00
+    spans = (
+        offsets.nunique() > 2 and ((clocks + offsets) % 86_400).nunique() == 1
+    )  # 10:00-11:00 is a span, not an offset
     return as_timedelta(clocks), None if spans or (found["zone"] == "").all() else as_timedelta(offsets)
 
 
 def _read_days(column: pd.Series, text: pd.Series, clocks: np.ndarray, order: str | None) -> pd.DatetimeIndex | None:
-    """Of the formats that fit every cell, take the one that gives even steps."""
+    """Parse the dates, and add `clocks` to them.
+
+    Of the formats that fit every cell, the one that gives the most even steps is used.
+    """
     codes, days = text.factorize()
-    parts = [_parts(day) for day in days]
+    parts = [_date_parts(day) for day in days]
     formats = [form for key, forms in _FORMATS.items() if order is None or key in (None, order) for form in forms]
     if sum(a[:3] == b[:3] for a, b in pairwise(parts)) > len(parts) / 2:
         formats.remove("%b %y")  # Jan 01, Jan 02 and so on are days, not years
@@ -64,13 +73,15 @@ def _read_days(column: pd.Series, text: pd.Series, clocks: np.ndarray, order: st
     unread = pd.Series(min((days.isna()[codes] for days in readings), key=np.sum))
     if unread.mean() > 0.5 and order is None:
         return None
-    refuse(column, unread, "is not a date like the others; mend it, or keep the rows of one kind of period")
+    refuse_cells(column, unread, "is not a date like the others; correct it, or keep only one kind of period")
     complete = (days[codes] + clocks for days in readings if not days.hasnans)
     best, *rivals = sorted(complete, key=_regularity, reverse=True)
     for rival in rivals:
         if (differs := pd.Series(rival != best)).any() and _regularity(rival) > 0.9 * _regularity(best):
             both = " or ".join(f"{stamps[differs][0]:%d %B %Y}" for stamps in (best, rival))
-            raise InputError(f"{at(column, differs)} is ambiguous: it may be {both}; pass --dates dmy, mdy or ymd")
+            raise InputError(
+                f"{describe_cell(column, differs)} is ambiguous: it may be {both}; pass --dates dmy, mdy or ymd"
+            )
     return best
 
 
@@ -79,7 +90,10 @@ def as_timedelta(seconds: np.ndarray | pd.Series) -> np.ndarray:
 
 
 def dates_from_numbers(numbers: np.ndarray, *, serial: bool) -> pd.DatetimeIndex | None:
-    """Read 20240131, 202401, Unix time, and with `serial` the day numbers of spreadsheets."""
+    """Read numbers such as 20240131, 202401 or Unix times as dates, or return None if they are not dates.
+
+    With `serial`, the day numbers of spreadsheets are accepted too.
+    """
     low, high = numbers.min(), numbers.max()
     for form, scale in (("%Y%m", 1e2), ("%Y%m%d", 1e4), ("%Y%m%d%H", 1e6), ("%Y%m%d%H%M", 1e8), ("%Y%m%d%H%M%S", 1e10)):
         if 1700 * scale <= low and high < 2200 * scale and not (numbers % 1).any():
@@ -96,7 +110,8 @@ def dates_from_numbers(numbers: np.ndarray, *, serial: bool) -> pd.DatetimeIndex
     return None
 
 
-def _parts(day: str) -> str:
+def _date_parts(day: str) -> str:
+    """Reduce a date to its parts with one space between them: "Mon, 1st January 2024" gives "1 jan 2024"."""
     day = day.lower().strip().replace("9999", str(NO_END))
     if quarter := re.fullmatch(r"(?=.*(\d{4}))(?:\d{4}\W?)?q([1-4])(?:\W?\d{4})?", day):
         return f"{quarter[1]} {3 * int(quarter[2]) - 2}"
@@ -113,7 +128,7 @@ def _parse(parts: list[str], form: str) -> pd.DatetimeIndex:
 
 
 def _regularity(stamps: pd.DatetimeIndex) -> float:
-    """Near 1 for even steps. Swapping day and month makes jumps, so the true reading scores far higher."""
+    """Score how even the steps are, from 0 to about 1. Swapping day and month makes jumps, which lowers the score."""
     steps = np.abs(np.diff((stamps - stamps[0]).total_seconds()))
     steps = steps[steps > 0]
     return float(np.median(steps) / steps.mean()) if len(steps) else 1.0

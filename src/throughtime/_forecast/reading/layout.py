@@ -1,4 +1,4 @@
-"""Find the table among a file's rows: titles, metadata and the header above it, and remarks below."""
+"""Find the table among a file's rows, between the titles and metadata above it and the remarks below it."""
 
 import re
 from collections import Counter
@@ -8,20 +8,21 @@ from typing import Any
 import pandas as pd
 
 from ..errors import InputError, quote
-from .cells import CLOCK, SURE_TIME_NAME, Kind, is_value, kind, plain, words
-from .reshape import periods_across
-from .text import SPACES, Row, limit
+from .cells import CLOCK, SURE_TIME_NAME, Kind, is_value, kind, name_words, normalize
+from .reshape import periods_in_header
+from .text import SPACES, Row, check_size
 
+# A cell in a row of units, such as (kg), °C, kWh or dd.mm.yyyy. The letters t, x, y and z are names, not units.
 _UNIT = re.compile(r"(?![txyzXYZ]$)(?:[(\[].*[)\]]|.*[°%/].*|[-a-z]{0,3}|[kmM]?[A-Z]h?|units?|[-:]+|[dmy]{2,4}\W.*)")
 
 
 def find_table(rows: list[Row], separator: str, notes: list[str]) -> tuple[pd.DataFrame, dict[str, list[str]]]:
-    """Return the cells under names of their own, and for each name what the header's rows say of that column."""
+    """Return the data cells, with a unique name for each column, and the header cells that stand above each column."""
     if not rows:
         raise InputError("the file is empty")
     kinds = _usual_kinds(rows)
     header, first = _find_header(rows, kinds)
-    headings = [row.cells for row in header]  # joined files repeat them
+    headings = [row.cells for row in header]  # concatenated files repeat the header
     body = [row for row in rows[first:] if not row.comment and row.cells not in headings]
     footer = None
     while body and not any(map(is_value, body[-1].cells)) and any(kind(cell) == "text" for cell in body[-1].cells):
@@ -31,10 +32,10 @@ def find_table(rows: list[Row], separator: str, notes: list[str]) -> tuple[pd.Da
     if not body:
         raise InputError("the file has no rows of numbers")
     width = _fit_widths(header, body, separator, notes)
-    limit(cells=width * len(body), columns=0 if header and periods_across(header[0].cells) else width)
+    check_size(cells=width * len(body), columns=0 if header and periods_in_header(header[0].cells) else width)
     frame = _grid(body, width)
     labels, seen = {}, Counter[str]()
-    for index, (name, parts) in enumerate(_names(header, frame)):
+    for index, (name, parts) in enumerate(_column_names(header, frame)):
         if name or frame[index].any():
             name = " ".join(name.split()) or f"column {index + 1}"
             seen[name] += 1
@@ -50,7 +51,7 @@ def _grid(rows: list[Row], width: int) -> pd.DataFrame:
 
 
 def _usual_kinds(rows: list[Row]) -> dict[int, Kind]:
-    """What most cells of each column hold, by position. A column that only a few rows reach is left out."""
+    """Return the most common kind of cell in each column, by position. Columns that few rows reach are left out."""
     rows = [row for row in rows if not row.comment]
     sample = rows[:: len(rows) // 100 + 1]
     columns = zip_longest(*(map(kind, row.cells) for row in sample), fillvalue="missing")
@@ -60,6 +61,7 @@ def _usual_kinds(rows: list[Row]) -> dict[int, Kind]:
 
 
 def _is_data(row: Row, kinds: dict[int, Kind]) -> bool:
+    """Whether a row mostly has numbers and dates in the columns that usually do."""
     found = [(kinds[n], kind(cell)) for n, cell in enumerate(row.cells) if kinds.get(n, "text") != "text"]
     if row.comment or ("date", "text") in found or ("date", "number") in found:
         return False
@@ -69,7 +71,11 @@ def _is_data(row: Row, kinds: dict[int, Kind]) -> bool:
 
 
 def _find_header(rows: list[Row], kinds: dict[int, Kind]) -> tuple[list[Row], int]:
-    """Return the header's rows, the one that best names the columns first, and the index of the first row of data."""
+    """Return the rows of the header, and the index of the first row of data.
+
+    The row that best names the columns comes first in the result. The data begins where three rows in a row look like
+    data.
+    """
     first = next((i for i in range(len(rows)) if all(_is_data(row, kinds) for row in rows[i : i + 3])), -1)
     if first < 0:
         raise InputError("the file has no rows of numbers")
@@ -77,40 +83,46 @@ def _find_header(rows: list[Row], kinds: dict[int, Kind]) -> tuple[list[Row], in
     if first == 0 and len(rows[0].cells) > 1 and numbered == [str(n) for n in range(len(numbered))]:
         return rows[:1], 1  # how pandas names the columns of an array
     for index, row in enumerate(rows[: first + 1]):
-        if not row.comment and periods_across(row.cells).keys() & {"year", "date"}:
+        if not row.comment and periods_in_header(row.cells).keys() & {"year", "date"}:
             return [row], index + 1
 
     def merit(index: int) -> tuple[int, ...]:
+        """Rank a candidate for the header. Each criterion counts only if those before it are tied."""
         filled = [cell for cell in rows[index].cells if cell]
         under_a_row = index > 0 and rows[index - 1].line == rows[index].line - 1
         units = under_a_row and sum(bool(_UNIT.fullmatch(cell)) for cell in filled) > len(filled) / 2
         fits = len(rows[index].cells) <= len(rows[first].cells)
         named = len({cell for n, cell in enumerate(rows[index].cells) if cell and n in kinds})
-        timely = any(SURE_TIME_NAME.fullmatch(words(cell)) for cell in filled) - (filled[0] in ("Ticker", "Symbols"))
-        return fits, not rows[index].comment, named, -sum(map(is_value, filled)), timely, not units, index
+        names_a_time = any(SURE_TIME_NAME.fullmatch(name_words(cell)) for cell in filled) - (
+            filled[0] in ("Ticker", "Symbols")
+        )
+        return fits, not rows[index].comment, named, -sum(map(is_value, filled)), names_a_time, not units, index
 
-    def could_name(index: int) -> bool:
+    def could_be_header(index: int) -> bool:
+        """Whether a row could be the header, and is not a title or a comment in prose."""
         row, below = rows[index], rows[index + 1 : index + 3]
         prose = len(row.cells) > 2 and row.cells[0].istitle() and row.cells[1].islower()
         if row.comment and (len(row.cells) != len(rows[first].cells) or (prose and all(r.comment for r in below))):
             return False
-        values = sum(found != "text" for found in kinds.values())  # a title fills few of their columns
+        values = sum(found != "text" for found in kinds.values())  # a title has cells above few of these columns
         wide = 2 * sum(map(bool, row.cells)) >= values and (len(row.cells) > 1 or len(rows[first].cells) == 1)
         return wide and any(kind(cell) == "text" for cell in row.cells) and not _is_data(row, kinds)
 
-    best = max(filter(could_name, range(first)), key=merit, default=None)
-    # Rows of units are passed over, but an early row with a faulty or missing cell is data, to be judged later.
+    best = max(filter(could_be_header, range(first)), key=merit, default=None)
+    # Skip rows of units below the header. An early row with a faulty or missing cell is data, and is checked later.
     for index in range(0 if best is None else best + 1, first):
         row = rows[index]
         blank = all(kind(cell) == "missing" and not cell.startswith("-") for cell in row.cells)
-        detail = row.comment or (kinds.get(0) == "date" and re.fullmatch(r"\D{4,}", row.cells[0]))  # Released,2024
+        detail = row.comment or (
+            kinds.get(0) == "date" and re.fullmatch(r"\D{4,}", row.cells[0])
+        )  # as in Released,2024
         if _is_data(row, kinds) or (not detail and (blank or (best is not None and any(map(is_value, row.cells))))):
             first = index
             break
     if best is None:
         return [], first
     header = [rows[best]]
-    for step, stop in ((-1, max(-1, best - 3)), (1, first)):  # the rows that touch it, up to any metadata
+    for step, stop in ((-1, max(-1, best - 3)), (1, first)):  # add the adjacent rows, up to any metadata
         for index in range(best + step, stop, step):
             row = rows[index]
             details = _is_data(row, kinds) or "date" in map(kind, row.cells)
@@ -120,8 +132,8 @@ def _find_header(rows: list[Row], kinds: dict[int, Kind]) -> tuple[list[Row], in
     return header, first
 
 
-def _names(header: list[Row], frame: pd.DataFrame) -> list[tuple[str, list[str]]]:
-    """Each column's name, and its cells in the header's rows. If the best row repeats a name, all rows are joined."""
+def _column_names(header: list[Row], frame: pd.DataFrame) -> list[tuple[str, list[str]]]:
+    """Return each column's name and its header cells. If the main header row repeats a name, all rows are joined."""
     width = frame.shape[1]
     if not header:
         return [("", [])] * width
@@ -135,7 +147,7 @@ def _names(header: list[Row], frame: pd.DataFrame) -> list[tuple[str, list[str]]
             grid = grid.drop(row.line)
         elif not any(row.cells[1:]):  # a title
             grid = grid.drop(row.line)
-    # A name that spans columns stands only in the first of them.
+    # A merged cell has its text only in the first of its columns.
     spanned = [grid.iloc[n].where(grid.iloc[n] != "").astype("string").ffill().fillna("") for n in range(len(grid))]
     parts = [[cell for cell in cells if cell] for _, cells in pd.DataFrame(spanned).sort_index().items()]
     own = [name or spanned[0][n] for n, name in enumerate(names) if grid[n].any() and frame[n].any()]
@@ -147,10 +159,10 @@ def _names(header: list[Row], frame: pd.DataFrame) -> list[tuple[str, list[str]]
 
 
 def _fit_widths(header: list[Row], body: list[Row], separator: str, notes: list[str]) -> int:
-    """Return the number of columns, after giving the header the name that it lacks."""
+    """Return the number of columns, and check that the rows fit it. A header that is one name short gets that name."""
     width = Counter(len(row.cells) for row in body).most_common(1)[0][0]
     if header and width == len(header[0].cells) + 1 == len(body[0].cells):
-        clocks = [index for index, cell in enumerate(body[0].cells) if CLOCK.fullmatch(plain(cell))]
+        clocks = [index for index, cell in enumerate(body[0].cells) if CLOCK.fullmatch(normalize(cell))]
         if separator == SPACES and clocks:  # the space between date and time was taken for a separator
             header[0].cells.insert(clocks[0], "time of day")
         elif all(row.cells[0] == str(number) for number, row in enumerate(body, 1)):  # R does not name row numbers

@@ -1,4 +1,4 @@
-"""Make each row one observation: periods that run across the columns go down the rows, and totals are left out."""
+"""Make each row one observation: turn a table with a column for each period into a long one, and drop totals."""
 
 import re
 
@@ -15,18 +15,18 @@ from .cells import (
     is_value,
     kind,
     month_number,
-    plain_text,
-    words,
+    name_words,
+    normalize_column,
 )
-from .parts import units_named
+from .time_columns import units_named
 
 _YEAR = re.compile(r"((?:1[5-9]|2[01])\d\d)(?: \[YR\d+\])?")
 _HOUR = re.compile(rf"(?:h|he|hr|hour)[ _]?(\d\d?)|({CLOCK.pattern})", re.IGNORECASE)
 _TOTAL = r"((.* )?((sub)?totals?|sum|summe|gesamt|mean|average|avg|annual)\b.*|m13)"
 
 
-def periods_across(names: list[str]) -> dict[str, dict[str, str]]:
-    """If the names are periods, such as 1990, 1991 and so on: their unit, and under it each name's period."""
+def periods_in_header(names: list[str]) -> dict[str, dict[str, str]]:
+    """If the column names are periods, such as 1990, 1991 and so on, return ``{unit: {name: period}}``, else ``{}``."""
     years = {name: match[1] for name in names if (match := _YEAR.fullmatch(name))}
     enough = max(5, sum(map(is_value, names)))
     if len(years) >= enough and np.ptp(np.diff([*map(int, years.values())])) <= 1:
@@ -39,20 +39,25 @@ def periods_across(names: list[str]) -> dict[str, dict[str, str]]:
     return {"month": months} if sorted(map(month_number, months)) == list(range(1, 13)) else {}
 
 
-def unfold(frame: pd.DataFrame, targets: list[str], notes: list[str]) -> pd.DataFrame | None:
-    """A long table from one with a column for each period. None for any other, or if a period is among `targets`."""
-    for unit, periods in periods_across(list(frame.columns)).items():
+def wide_to_long(frame: pd.DataFrame, targets: list[str], notes: list[str]) -> pd.DataFrame | None:
+    """Turn a table with a column for each period into one with a row for each period.
+
+    Return None if the table is not of that kind, or if the user has named one of those columns as a target.
+    """
+    for unit, periods in periods_in_header(list(frame.columns)).items():
         others = [name for name in frame.columns if name not in periods]
         times = {
             unit: name for name in others for unit in (["date"] if holds_dates(frame[name]) else units_named(name))
         }
-        # Months and hours divide a year or a day that each row has to name. Years and dates stand for themselves.
+        # Columns of months need a year in each row, and columns of hours need a day. Years and dates need nothing.
         divided = {"month": {"year"}, "hour": {"date", "day"}}.get(unit)
         fits = times.keys() & divided if divided else not times.keys() & {"year", "date"}
         if not fits or {name.casefold() for name in targets} & {name.casefold() for name in periods}:
             return None
-        # A yearly mean beside the months is no period, and no label either.
-        labels = [name for name in others if KEY_NAME.fullmatch(words(name)) or not any(map(is_value, frame[name]))]
+        # Drop other numeric columns, such as a yearly mean beside the months.
+        labels = [
+            name for name in others if KEY_NAME.fullmatch(name_words(name)) or not any(map(is_value, frame[name]))
+        ]
         kept = [name for name in others if name in labels or name in times.values()]
         frame = frame[frame[list(periods)].map(is_value).any(axis=1)]
         long = frame[kept].iloc[np.repeat(np.arange(len(frame)), len(periods))]
@@ -64,17 +69,17 @@ def unfold(frame: pd.DataFrame, targets: list[str], notes: list[str]) -> pd.Data
 
 
 def without_totals(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    """Leave out the rows whose time reads "Total", and those at either end that have no time."""
-    named = [name for name in frame.columns if units_named(name) or SURE_TIME_NAME.fullmatch(words(name))]
+    """Drop the rows that are labelled as totals, and the rows at either end that have no time."""
+    named = [name for name in frame.columns if units_named(name) or SURE_TIME_NAME.fullmatch(name_words(name))]
     times = [name for name in frame.columns if name in named or holds_dates(frame[name])]
     times = times or [name for name in frame.columns[:1] if _counts_up(frame[name])]
     total, timeless = np.zeros(len(frame), bool), np.full(len(frame), bool(times))
     for name in times:
-        text = plain_text(frame[name]).str.lower()
+        text = normalize_column(frame[name]).str.lower()
         total |= text.str.fullmatch(_TOTAL).to_numpy(bool)
         valued = is_value(text.iloc[len(frame) // 2])
         timeless &= ~text.str.contains(r"\d").to_numpy(bool) if valued else text.isin(MISSING).to_numpy()
-    for row in {*np.flatnonzero(timeless), *range(len(frame))[-3:]}:  # a label in another column
+    for row in {*np.flatnonzero(timeless), *range(len(frame))[-3:]}:  # "Total" may be in any column
         cells = frame.iloc[row]
         labels = [name for name, cell in cells.items() if re.fullmatch(_TOTAL, cell.lower())]
         alone = any(timeless[row] or (frame[name] == cells[name]).sum() == 1 for name in labels)
@@ -89,5 +94,6 @@ def without_totals(frame: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
 
 
 def _counts_up(column: pd.Series) -> bool:
+    """Whether a column begins with evenly spaced numbers."""
     steps = pd.to_numeric(column.iloc[1:9], errors="coerce").diff().iloc[1:]
     return len(steps) > 2 and bool(np.allclose(steps, steps.iloc[0])) and steps.iloc[0] != 0

@@ -1,4 +1,4 @@
-"""From a file to rows of cells: archives, workbooks and Parquet, within the size limits."""
+"""Turn a file into rows of text cells, whether it is text, a workbook or Parquet, and whether or not it is packed."""
 
 import bz2
 import datetime
@@ -17,9 +17,10 @@ import pyarrow.parquet
 from python_calamine import CalamineWorkbook
 
 from ..errors import InputError, listed, quote
-from .text import Row, decode, limit, split_text
+from .text import Row, check_size, decode, split_text
 
-_STREAMS: dict[bytes, Any] = {
+_ZIP, _OLD_EXCEL, _PARQUET = b"PK\3\4", b"\xd0\xcf\x11\xe0", b"PAR1"  # how these files begin
+_COMPRESSIONS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
@@ -29,25 +30,17 @@ MAX_BYTES = 50_000_000
 
 
 def read_rows(path: Path, encoding: str | None, sheet: str | None, notes: list[str]) -> tuple[list[Row], str]:
-    """Return the file's rows that are not empty, and the separator. The format is told by the first bytes."""
+    """Return the file's non-empty rows, and its separator. The format is recognised from the first bytes."""
     try:
         with path.open("rb") as file:
             data = _read_limited(file)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from error
     try:
-        for magic, unpack in _STREAMS.items():
-            data = _read_limited(unpack(io.BytesIO(data))) if data.startswith(magic) else data
-        if data[257:262] == b"ustar":
-            with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
-                member = tar.getmember(_pick({one.name: one.size for one in tar if one.size}, sheet, notes))
-            data, sheet = data[member.offset_data :][: member.size], None
-        if data.startswith(b"PK\3\4") and not _is_workbook(archive := zipfile.ZipFile(io.BytesIO(data))):
-            sizes = {member.filename: member.file_size for member in archive.infolist() if member.file_size}
-            data, sheet = archive.read(_pick(sizes, sheet, notes)), None
-        if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        data, sheet = _unpack(data, sheet, notes)
+        if data.startswith((_ZIP, _OLD_EXCEL)):
             return _read_workbook(data, sheet, notes), ","
-        if data.startswith(b"PAR1"):
+        if data.startswith(_PARQUET):
             return split_text("sep=,\n" + _parquet_as_csv(data))
     except InputError:
         raise
@@ -57,7 +50,7 @@ def read_rows(path: Path, encoding: str | None, sheet: str | None, notes: list[s
 
 
 def _read_limited(file: Any) -> bytes:
-    _limit_bytes(len(data := file.read(MAX_BYTES + 1)))  # a pipe or a compressed stream has no size to ask for
+    _limit_bytes(len(data := file.read(MAX_BYTES + 1)))  # the size of a pipe or a stream is not known in advance
     return bytes(data)
 
 
@@ -66,12 +59,30 @@ def _limit_bytes(size: int) -> None:
         raise InputError(f"the file, unpacked, is over the limit of {MAX_BYTES // 10**6} MB; keep fewer rows")
 
 
-def _is_workbook(archive: zipfile.ZipFile) -> bool:
+def _unpack(data: bytes, sheet: str | None, notes: list[str]) -> tuple[bytes, str | None]:
+    """Return the file inside any compression or archive, and `sheet` unless that was used to pick the file."""
+    for magic, decompress in _COMPRESSIONS.items():
+        data = _read_limited(decompress(io.BytesIO(data))) if data.startswith(magic) else data
+    if data[257:262] == b"ustar":
+        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
+            name = _pick({member.name: member.size for member in tar if member.size}, sheet, notes)
+            data, sheet = _read_limited(tar.extractfile(name)), None
+    if data.startswith(_ZIP):
+        archive = _open_zip(data)
+        if {"[Content_Types].xml", "mimetype"}.isdisjoint(archive.namelist()):  # .xlsx and .ods are zip files too
+            name = _pick({one.filename: one.file_size for one in archive.infolist() if one.file_size}, sheet, notes)
+            data, sheet = archive.read(name), None
+    return data, sheet
+
+
+def _open_zip(data: bytes) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(io.BytesIO(data))
     _limit_bytes(sum(member.file_size for member in archive.infolist()))
-    return bool({"[Content_Types].xml", "mimetype"} & set(archive.namelist()))
+    return archive
 
 
 def _pick(sizes: dict[str, int], wanted: str | None, notes: list[str]) -> str:
+    """Choose the `wanted` sheet or archive member, or else the largest."""
     if wanted is not None and wanted not in sizes:
         raise InputError(f"there is no sheet {quote(wanted)}; there are {listed(list(sizes))}")
     name = wanted or max(sizes, key=sizes.__getitem__)
@@ -81,33 +92,33 @@ def _pick(sizes: dict[str, int], wanted: str | None, notes: list[str]) -> str:
 
 
 def _read_workbook(data: bytes, sheet: str | None, notes: list[str]) -> list[Row]:
-    if data.startswith(b"PK") and _is_workbook(archive := zipfile.ZipFile(io.BytesIO(data))):
-        for name in archive.namelist():  # a sheet is loaded as a rectangle, which one stray cell can make huge
+    if data.startswith(_ZIP):  # a sheet is loaded as a full rectangle, so one stray cell could use up all memory
+        for name in (archive := _open_zip(data)).namelist():
             if cells := re.findall(rb'<c r="([A-Z]+)(\d+)"[^>/]*>', archive.read(name)):
-                width = max(26 ** (len(column) - 1) * (column[0] - 64) for column, _ in cells)  # at least
-                limit(cells=width * int(cells[-1][1]))
+                width = max(26 ** (len(column) - 1) * (column[0] - 64) for column, _ in cells)  # a lower bound
+                check_size(cells=width * int(cells[-1][1]))
     book = CalamineWorkbook.from_filelike(io.BytesIO(data))
     sizes = {name: (page := book.get_sheet_by_name(name)).height * page.width for name in book.sheet_names}
     page = book.get_sheet_by_name(_pick({name: size for name, size in sizes.items() if size} or sizes, sheet, notes))
-    limit(page.height, page.height * page.width)
+    check_size(page.height, page.height * page.width)
     rows = enumerate(([_as_text(value) for value in row] for row in page.to_python()), (page.start or (0, 0))[0] + 1)
     return [Row(line, cells, cells[0].startswith("# ")) for line, cells in rows if any(cells)]
 
 
 def _as_text(value: object) -> str:
-    if isinstance(value, float):  # 1.2340 cannot be taken for 1,234
+    if isinstance(value, float):  # write 1.234 as 1.2340, so that it cannot be read as a thousand and more
         return re.sub(r"(\.\d{3})$", r"\g<1>0", repr(value).removesuffix(".0"))
-    if isinstance(value, datetime.timedelta):  # 24:00
+    if isinstance(value, datetime.timedelta):  # how a workbook stores the time 24:00
         return "{}:{:02}".format(*divmod(round(value.total_seconds() / 60), 60))
     return str(value).strip()
 
 
 def _parquet_as_csv(data: bytes) -> str:
     file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
-    limit(file.metadata.num_rows, file.metadata.num_rows * file.metadata.num_columns)
+    check_size(file.metadata.num_rows, file.metadata.num_rows * file.metadata.num_columns)
     _limit_bytes(sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)))
     size = 0
-    for batch in file.iter_batches(1024):  # repeated text is stored once, so the sizes above are only a floor
+    for batch in file.iter_batches(1024):  # repeated text is stored once, so it can exceed the sizes above
         _limit_bytes(size := size + batch.nbytes)
     frame = file.read().to_pandas()
     return str(frame.to_csv(index=not isinstance(frame.index, pd.RangeIndex) or frame.index.name is not None))

@@ -1,4 +1,4 @@
-"""What the user's names select: a column, or the targets that a long table has for each column and series."""
+"""Find the columns and series that the user's names select."""
 
 import itertools
 import re
@@ -8,14 +8,16 @@ from typing import NamedTuple
 import pandas as pd
 
 from ..errors import InputError, listed, quote
-from .cells import fold
+from .cells import comparable
 
 
 class Target(NamedTuple):
+    """One series of values to forecast: one column, within one series of the table."""
+
     name: str
     column: str
     series: int
-    labels: list[str]  # other names that select it, perhaps with more targets
+    labels: list[str]  # other names that select it, and may select other targets too
 
 
 def choose_targets(
@@ -25,7 +27,11 @@ def choose_targets(
     series: list[list[str]],
     wanted: Sequence[str],
 ) -> list[Target]:
-    """The `wanted` targets, each named in full or by its column, series or heading; or those of the `usual` columns."""
+    """Return the `wanted` targets or, if none are named, those of the `usual` columns.
+
+    A wanted name may be a target's full name, a column, a series or a header cell. `series` holds the key values of
+    each series.
+    """
 
     def targets_of(columns: list[str]) -> list[Target]:
         targets = []
@@ -40,7 +46,7 @@ def choose_targets(
     for name in wanted:
         found = [target for target in known if target.name == name]
         if not found and not _matching(list(frame.columns), name):
-            found = [target for target in known if fold(name) in map(fold, target.labels)]
+            found = [target for target in known if comparable(name) in map(comparable, target.labels)]
             if f"{name} (2)" in wanted:  # the first of the columns that share a heading
                 found = found[:1]
             if not found and (nth := re.fullmatch(r"(.*) \((\d+)\)", name)):
@@ -52,6 +58,7 @@ def choose_targets(
 
 
 def column_named(frame: pd.DataFrame, name: str, hint: str = "") -> str:
+    """Return the column of this name, in any letter case, or raise an error that lists the columns."""
     found = _matching(list(frame.columns), name)
     if len(found) > 1:
         raise InputError(f"{quote(name)} may mean {listed(found)}; spell it exactly")
@@ -61,4 +68,8 @@ def column_named(frame: pd.DataFrame, name: str, hint: str = "") -> str:
 
 
 def _matching(names: list[str], name: str) -> list[str]:
-    return [name] if name in names else [other for other in names if fold(other) in (fold(name), f"column {name}")]
+    return (
+        [name]
+        if name in names
+        else [other for other in names if comparable(other) in (comparable(name), f"column {name}")]
+    )

@@ -1,4 +1,4 @@
-"""From a text file's bytes to rows of cells."""
+"""Turn the bytes of a text file into rows of cells."""
 
 import csv
 import re
@@ -14,19 +14,23 @@ MAX_LINES = 1_000_000
 MAX_CELLS = 5_000_000
 MAX_COLUMNS = 1000
 SPACES = " "
-NO_SEPARATOR = "\0"  # decoded text holds none, so each line is one cell
+NO_SEPARATOR = "\0"  # decode() removes this character, so each line stays one cell
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # a wider choice garbles °C and µ
+# A wider choice would garble °C and µ. Latin-1 fits any bytes, so other encodings garble names but keep the numbers.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _COMMENT = re.compile(r"#(?:[#,;|\s]*$|(?!\d*[,;|\t]|N/A|NV\b|[A-Z/0]+[!?]))")  # not "#,date", "#1,5" or "#N/A"
 
 
 class Row(NamedTuple):
+    """One row of the file, with its line number for error messages. A comment is kept, as it may hold the header."""
+
     line: int
     cells: list[str]
     comment: bool = False
 
 
-def limit(lines: int = 0, cells: int = 0, columns: int = 0) -> None:
+def check_size(lines: int = 0, cells: int = 0, columns: int = 0) -> None:
+    """Raise an error if any of these counts is over its limit."""
     counts = ((lines, MAX_LINES, "lines"), (cells, MAX_CELLS, "cells"), (columns, MAX_COLUMNS, "columns"))
     for count, most, what in counts:
         if count > most:
@@ -34,7 +38,7 @@ def limit(lines: int = 0, cells: int = 0, columns: int = 0) -> None:
 
 
 def decode(data: bytes, encoding: str | None) -> str:
-    # With a sample of one byte no reading scores above another, so the first encoding that fits the whole file wins.
+    # A sample of one byte turns off the library's scoring, so the first encoding that fits the whole file wins.
     choice = [encoding.lower().removesuffix("-sig")] if encoding else _ENCODINGS
     best = from_bytes(
         data, steps=1, chunk_size=1, threshold=100, cp_isolation=choice, preemptive_behaviour=False
@@ -47,42 +51,51 @@ def decode(data: bytes, encoding: str | None) -> str:
 
 
 def split_text(text: str) -> tuple[list[Row], str]:
-    """Return the rows that are not empty, and the separator."""
-    limit(lines=max(text.count("\n"), text.count("\r")))
+    """Return the non-empty rows of a text, and its separator."""
+    check_size(lines=max(text.count("\n"), text.count("\r")))
     lines = re.split(r"\r*\n|\r", text)
     if declared := re.fullmatch(r'"?sep=(.)"?\W*', lines[0], re.IGNORECASE):
         lines[0] = ""
     separator = declared[1] if declared else _find_separator(lines)
-    limit(cells=sum(len(line.split(None if separator == SPACES else separator)) for line in lines if line))
+    check_size(cells=sum(len(line.split(None if separator == SPACES else separator)) for line in lines if line))
     return list(_split(lines, separator)), separator
 
 
 def _find_separator(lines: list[str]) -> str:
-    """Judge by lines from all over the file, so that a long preamble is outvoted."""
+    """Choose the separator that splits most lines into numbers and dates.
+
+    The lines are sampled from the whole file, so that a long preamble does not decide. Unlike `csv.Sniffer`, this tells
+    a decimal comma from a separating one.
+    """
     sample = [line[:20_000] for line in lines[:: len(lines) // 200 + 1] if re.search(r"\d", line)]
     sample = [re.sub(r'"([^"]*)"', lambda cell: '"0"' if is_value(cell[1]) else '"a"', line) for line in sample]
     sample = [line for line in sample if not _COMMENT.match(line)]
     split = {mark: [row.cells for line in sample for row in _split([line], mark)] for mark in "\t;|, "}
 
-    def most(found: Iterator[object]) -> bool:
+    def in_most_lines(found: Iterator[object]) -> bool:
         return sum(map(bool, found)) > len(sample) / 2
 
     def is_text(cell: str) -> bool:
         return kind(cell) == "text" or (kind(cell) == "date" and "," in cell)  # 12:00,5 only begins like a date
 
-    dividing = [mark for mark in split if most(len(cells) > 1 and any(map(is_value, cells)) for cells in split[mark])]
-    clean = [mark for mark in dividing if not most(any(map(is_text, cells)) for cells in split[mark])]
+    dividing = [
+        mark for mark in split if in_most_lines(len(cells) > 1 and any(map(is_value, cells)) for cells in split[mark])
+    ]
+    clean = [mark for mark in dividing if not in_most_lines(any(map(is_text, cells)) for cells in split[mark])]
     if dividing and dividing[0] in "\t;|":
         return dividing[0]
     if _is_column_with_commas(lines, sample):
         return NO_SEPARATOR
-    if SPACES in clean and ("," not in clean or most(re.search(r"\d,\d+ +[-+]?\d", line) for line in sample)):
-        return SPACES  # 1,5 2,5 3,5
+    if SPACES in clean and ("," not in clean or in_most_lines(re.search(r"\d,\d+ +[-+]?\d", line) for line in sample)):
+        return SPACES  # as in 1,5 2,5 3,5, where the commas are decimal marks
     return dividing[0] if dividing else NO_SEPARATOR if sample else ","
 
 
 def _is_column_with_commas(lines: list[str], sample: list[str]) -> bool:
-    """Tell one column of numbers like 20,7 from two columns of integers: by a line that has no second cell."""
+    """Whether lines such as 20,7 are one column with decimal commas, and not two columns of integers.
+
+    They are one column if the header has no comma or, without a header, if some line has none.
+    """
     number = re.compile(r"\s*[-+]?(?:[\d.]+|\d+(?:\.\d{3})*,\d+)\s*")
     if sum(bool(number.fullmatch(line)) for line in sample) <= 0.8 * len(sample):
         return False
@@ -93,7 +106,7 @@ def _is_column_with_commas(lines: list[str], sample: list[str]) -> bool:
 
 def _split(lines: list[str], separator: str) -> Iterator[Row]:
     comments = {number for number, line in enumerate(lines, 1) if line.startswith("#") and _COMMENT.match(line)}
-    for number in comments:  # a comment may hold the header, or a lone quote
+    for number in comments:  # keep a comment's text, which may be the header, but not its quotes
         lines[number - 1] = re.sub(r'^#+(\s|$)|"', "", lines[number - 1])
     if separator == SPACES:
         lines = [line.replace("\t", " ").strip() for line in lines]
@@ -102,7 +115,7 @@ def _split(lines: list[str], separator: str) -> Iterator[Row]:
     try:
         for cells in reader:
             if reader.line_num - number > 20:
-                raise csv.Error
+                raise csv.Error  # no real cell has that many lines
             cells = list(map(str.strip, cells))
             # A table of one column writes a missing value as "", to tell it from an empty line.
             if any(cells) or lines[number - 1] == '""':

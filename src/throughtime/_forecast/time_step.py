@@ -1,4 +1,4 @@
-"""A table's calendar: the step between rows, what it says of seasons and gaps, and the times after the last row."""
+"""The time step between a table's rows, and what follows from it: seasons, gaps, and the times of the forecast."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -15,11 +15,11 @@ _MONDAY = pd.Timestamp("2001-01-01").as_unit("s")
 
 
 class Step(NamedTuple):
-    """How one row's time leads to the next."""
+    """The rule that leads from the time of one row to that of the next."""
 
-    words: str
-    usual: Any  # a Timedelta, or a number
-    offset: Any  # what to add, unless there are slots
+    words: str  # for messages, such as "1 day, on weekdays"
+    usual: Any  # the typical distance between rows: a Timedelta, or a number
+    offset: Any  # what to add to a time to get the next; None if there are slots
     slots: pd.TimedeltaIndex | None = None  # the times of the week that have rows, counted from Monday
 
     @property
@@ -28,6 +28,7 @@ class Step(NamedTuple):
 
 
 def find_step(times: pd.Index | None) -> Step | None:
+    """Return the rule that the most recent rows follow, or None if the table has no distinct times."""
     if times is None or times[0] == times[-1]:
         return None
     times = times.unique()
@@ -44,7 +45,7 @@ def find_step(times: pd.Index | None) -> Step | None:
 
 
 def future_times(times: pd.Index | None, rows: int, horizon: int) -> pd.Index:
-    """The times of the next `horizon` rows; without times, their row numbers."""
+    """Return the times of the next `horizon` rows or, if the table has no times, their row numbers."""
     ahead, step = np.arange(1, horizon + 1), find_step(times)
     if times is None or step is None:
         return pd.Index(rows + ahead)
@@ -54,7 +55,7 @@ def future_times(times: pd.Index | None, rows: int, horizon: int) -> pd.Index:
     if step.slots is not None:
         future = _next_slot(local[[-1] * horizon], step.slots, ahead)
     else:
-        # A holiday may have moved the last row, so long steps count from the last one that was on time.
+        # A holiday may have moved the last row, so long steps count from the last one that follows the rule.
         on_time = [b for a, b in pairwise(local) if step.usual >= _WEEK and a + step.offset == b]
         start = on_time[-1] if 2 * len(on_time) > len(local) else local[-1]
         since = round((local[-1] - start) / step.usual)
@@ -65,7 +66,7 @@ def future_times(times: pd.Index | None, rows: int, horizon: int) -> pd.Index:
 
 
 def calendar_seasons(times: pd.Index | None) -> list[int]:
-    """The rows in a day, or for longer steps in a week and in a year."""
+    """Return the seasons, in rows, that the step suggests: a day or, for daily and longer steps, a week and a year."""
     if (step := find_step(times)) is None or step.seconds is None:
         return []
     if step.slots is not None:
@@ -76,6 +77,7 @@ def calendar_seasons(times: pd.Index | None) -> list[int]:
 
 
 def gap_notes(times: pd.Index | None) -> list[str]:
+    """Return a note on the gaps in time, if there are any."""
     if not isinstance(times, pd.DatetimeIndex) or (step := find_step(times)) is None:
         return []
     local = _local(times, step.usual)
@@ -87,17 +89,21 @@ def gap_notes(times: pd.Index | None) -> list[str]:
 
 
 def label(time: Any) -> str:
+    """Format a time for a message, without the time of day if it is a plain date."""
     return str(time).replace(" 00:00:00", "", time.tz is None) if isinstance(time, pd.Timestamp) else f"{time:.15g}"
 
 
 def _local(times: pd.DatetimeIndex, usual: pd.Timedelta) -> pd.DatetimeIndex:
-    """Times on the file's own clock. Rows that are days apart go by their dates."""
+    """Return the times without their time zone. If the step is a whole number of days, drop the time of day too."""
     times = times.tz_localize(None)
     return times.normalize() if usual > 0.9 * _DAY and abs(usual - usual.round("D")) < 0.1 * _DAY else times
 
 
 def _long_step(times: pd.DatetimeIndex, usual: pd.Timedelta) -> Step:
-    """Of the rules that steps of weeks and months follow, the one that leads from the most rows to the next."""
+    """Find the rule for a step of about a week or more, such as "the last day of each month".
+
+    Of the candidates, the one that correctly predicts the most rows from the row before is used.
+    """
     rules: dict[Any, str] = {}
     if months := round(usual / _MONTH) * (usual > 25 * _DAY):
         length = _plural(months // 12, "year") if months % 12 == 0 else _plural(months, "month")
@@ -116,7 +122,7 @@ def _long_step(times: pd.DatetimeIndex, usual: pd.Timedelta) -> Step:
     elif 13 * _DAY <= usual <= 17 * _DAY:
         halves = (offsets.SemiMonthEnd(), offsets.SemiMonthBegin(), offsets.SemiMonthBegin(day_of_month=16))
         rules = dict.fromkeys(halves, "half a month")
-    rules[usual] = _length(usual)
+    rules[usual] = _in_words(usual)
     hits = {rule: np.mean([a + rule == b for a, b in pairwise(times)]) for rule in rules}
     best = max(hits, key=hits.__getitem__)
     if hits[best] < 0.5:
@@ -125,17 +131,20 @@ def _long_step(times: pd.DatetimeIndex, usual: pd.Timedelta) -> Step:
 
 
 def _short_step(times: pd.DatetimeIndex, usual: pd.Timedelta) -> Step:
-    """An even step, unless opening days and hours explain the recent rows better."""
+    """Find the rule for a step of less than a week.
+
+    It is a constant step, unless a timetable of opening days and hours predicts the recent rows better.
+    """
     times = times[times >= times[-1] - (26 if usual >= _DAY else 8) * _WEEK]
-    times = _on_latest_clock(times)
-    best, least = Step(_length(usual), usual, usual), (times[:-1] + usual != times[1:]).sum()
+    times = _undo_daylight_saving(times)
+    best, least = Step(_in_words(usual), usual, usual), (times[:-1] + usual != times[1:]).sum()
     for slots, common in _timetables(times, usual) if least else ():
         misses = (_next_slot(times[:-1], slots) != times[1:]).sum() if len(slots) else least
         # A timetable that is taken from the rows fits them by chance too, so it has to do much better.
         if (misses if common else 2 * misses + 1) < min(least, len(times) * 0.6):
             days = sorted(set(slots.days))
             names = ", ".join(f"{_MONDAY + day * _DAY:%a}" for day in days)
-            words = _length(usual) + (
+            words = _in_words(usual) + (
                 "" if len(days) == 7 else ", on weekdays" if days == [*range(5)] else f", on {names}"
             )
             if len(slots) < len(days) * (_DAY // usual):
@@ -144,8 +153,11 @@ def _short_step(times: pd.DatetimeIndex, usual: pd.Timedelta) -> Step:
     return best
 
 
-def _on_latest_clock(times: pd.DatetimeIndex) -> pd.DatetimeIndex:
-    """Opening hours that are given in UTC move by an hour when the clocks change. Move the earlier days with them."""
+def _undo_daylight_saving(times: pd.DatetimeIndex) -> pd.DatetimeIndex:
+    """Shift earlier days by an hour where that gives them the same opening hours as the latest day.
+
+    Opening hours that are written in UTC move by an hour when daylight saving time begins or ends.
+    """
     days = pd.Series(times - times.normalize()).groupby(times.normalize())
     opens, length = days.transform("min"), days.transform("max") - days.transform("min")
     whole = length == length.mode()[0]
@@ -154,30 +166,35 @@ def _on_latest_clock(times: pd.DatetimeIndex) -> pd.DatetimeIndex:
 
 
 def _timetables(times: pd.DatetimeIndex, usual: pd.Timedelta) -> Iterator[tuple[pd.TimedeltaIndex, bool]]:
-    """Sets of times of the week, the simplest first, and whether each is of a common kind."""
+    """Yield candidate timetables, the simplest first, each with whether it is of a common kind.
+
+    A timetable is the set of times within a week that have a row. The common kinds have unbroken hours on five or seven
+    days.
+    """
     dates = times.normalize()
-    clocks = _regular((times - dates)[dates >= dates.unique()[-5:][0]])
+    clocks = _recurring((times - dates)[dates >= dates.unique()[-5:][0]])
     if len(clocks) and usual >= pd.Timedelta(seconds=1):
         for hours, unbroken in ((pd.timedelta_range(clocks[0], clocks[-1], freq=usual), True), (clocks, False)):
-            for days in (range(5), range(7), _regular(dates.unique().day_of_week)):
+            for days in (range(5), range(7), _recurring(dates.unique().day_of_week)):
                 slots = np.add.outer(np.array(days, "m8[D]"), hours.to_numpy("m8[us]")).ravel()
                 yield pd.TimedeltaIndex(slots), unbroken and isinstance(days, range)
-    yield pd.TimedeltaIndex(_regular((times - _MONDAY) % _WEEK)), False
+    yield pd.TimedeltaIndex(_recurring((times - _MONDAY) % _WEEK)), False
 
 
-def _regular(values: pd.Index) -> pd.Index:
+def _recurring(values: pd.Index) -> pd.Index:
     """The values that recur more than half as often as the most frequent."""
     counts = values.value_counts().sort_index()
     return counts.index[(counts > max(1, counts.max() / 2)).to_numpy()]
 
 
 def _next_slot(times: pd.DatetimeIndex, slots: pd.TimedeltaIndex, ahead: np.ndarray | int = 1) -> pd.DatetimeIndex:
+    """Return the time of the timetable `slots` that comes `ahead` places after each of `times`."""
     within, starts = ((times - _MONDAY) % _WEEK).to_numpy("m8[us]"), slots.to_numpy("m8[us]")
     weeks, slot = np.divmod(starts.searchsorted(within, side="right") + ahead - 1, len(slots))
     return times + (starts[slot] - within + (7 * weeks).astype("m8[D]"))
 
 
-def _length(span: pd.Timedelta) -> str:
+def _in_words(span: pd.Timedelta) -> str:
     for unit, seconds in (("week", 604_800), ("day", 86_400), ("hour", 3600), ("minute", 60)):
         if span.total_seconds() % seconds == 0:
             return _plural(span.total_seconds() / seconds, unit)

@@ -1,36 +1,44 @@
-"""Series that take turns, such as sensors that report seconds apart, so that their times never coincide."""
+"""Staggered series, whose times never coincide, such as those of sensors that report a few seconds apart."""
 
 import numpy as np
 import pandas as pd
 
 
-def take_turns(group: np.ndarray, times: pd.Index | None, measured: list[np.ndarray], *, named: bool = False) -> bool:
-    """Whether groups that are mixed in time are series, and not labels such as the weather or the weekday.
+def are_staggered_series(
+    group: np.ndarray, times: pd.Index | None, measured: list[np.ndarray], *, named: bool = False
+) -> bool:
+    """Whether groups of rows that alternate in time are separate series, and not labels such as the weather.
 
-    Series each keep a step of their own. If their column is `named` like a key, it is enough that their values differ.
+    `group` numbers each row's group. The groups are series if each has a regular step of its own. If their column is
+    `named` like a key, such as "sensor", it is also enough that their `measured` values clearly differ.
     """
     rows = pd.DataFrame(dict(enumerate(measured))).assign(time=_seconds(times, len(group))).sort_values("time")
     group = group[rows.index]
     own, overall = rows.groupby(group).diff().abs(), rows.diff().abs()
     step, gap = own["time"].median(), overall["time"].quantile(0.25)
-    # Shifts, weekdays and seasons come round with the calendar, and are spread over its period.
+    # Shifts, weekdays and seasons also recur regularly, but with a calendar period, and spread evenly over it.
     calendar = np.isclose(step / 86_400, [1, 7, 365], rtol=0.01).any() or not isinstance(times, pd.DatetimeIndex)
     calendar = calendar and step < 4 * gap * (group.max() + 1)
-    even = _keep_step(own["time"], group) and step > 1.5 * gap
+    even = _have_regular_steps(own["time"], group) and step > 1.5 * gap
     apart = (own.mean() < overall.mean() / 2).any()
     return len(group) >= 8 * (group.max() + 1) and bool((even or apart) if named else (even and not calendar))
 
 
-def line_up(group: np.ndarray, times: pd.Index | None, notes: list[str]) -> pd.Index | None:
-    """Give each round of readings the time of its first, if the series keep missing each other's times."""
+def align_rounds(group: np.ndarray, times: pd.Index | None, notes: list[str]) -> pd.Index | None:
+    """If the series are staggered, group the rows into rounds, and give each round the time of its first row.
+
+    A round has at most one row of each series.
+    """
     if times is None or not group.any():
         return times
     order = times.argsort(kind="stable")
     seconds = pd.Series(_seconds(times, len(group))[order])
     steps = seconds.groupby(group[order]).diff()
     step, gaps = steps.groupby(group[order]).median().min(), seconds.drop_duplicates().diff()
-    if not gaps.quantile(0.05) < 0.75 * step or (gaps.size < 0.95 * len(times) and not _keep_step(steps, group[order])):
-        return times  # they share their times, and at most lack rows
+    if not gaps.quantile(0.05) < 0.75 * step or (
+        gaps.size < 0.95 * len(times) and not _have_regular_steps(steps, group[order])
+    ):
+        return times  # the series share their times, although some may lack rows
     series_count = group.max() + 1
     first, start, end, seen = np.empty_like(order), 0, -np.inf, set[int]()
     for row, series, second in zip(order.tolist(), group[order].tolist(), seconds.tolist(), strict=True):
@@ -38,11 +46,12 @@ def line_up(group: np.ndarray, times: pd.Index | None, notes: list[str]) -> pd.I
             start, end, seen = row, second + step * (1 - 0.5 / series_count), set()
         seen.add(series)
         first[row] = start
-    notes.append("The series report at different times. Each round of their rows got the time of its first.")
+    notes.append("The series report at different times. Each round of readings got the time of its first row.")
     return times[first]
 
 
-def _keep_step(steps: pd.Series, group: np.ndarray) -> bool:
+def _have_regular_steps(steps: pd.Series, group: np.ndarray) -> bool:
+    """Whether most steps are close to the median step of their own group."""
     return bool((steps / steps.groupby(group).transform("median")).dropna().between(0.75, 1.25).mean() > 0.75)
 
 
