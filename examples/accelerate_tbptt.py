@@ -29,6 +29,7 @@ class Echo(nn.Module):
 
 
 def echoes(count):
+    """Random signals of uneven lengths, each paired with its target: the same signal, `DELAY` steps later."""
     generator = torch.Generator().manual_seed(0)
     lengths = torch.randint(20, 200, (count,), generator=generator).tolist()
     signals = [torch.randn(length, 1, generator=generator) for length in lengths]
@@ -38,7 +39,7 @@ def echoes(count):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in --out")
+    parser.add_argument("--resume", action="store_true", help="resume from the checkpoint in --out")
     parser.add_argument("--quick", action="store_true", help="few sequences")
     parser.add_argument("--out", type=Path, default=Path("out/accelerate_tbptt"), help="the checkpoint's folder")
     args = parser.parse_args(argv)
@@ -46,7 +47,7 @@ def main(argv=None):
     torch.manual_seed(0)
     model = Echo(tt.Stateful(nn.GRU(1, 32), window=tt.Overlap(DELAY)))
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 1e-2))
-    # The loader deals out lanes by itself. Prepared inside a DataLoader, its items would be split along time.
+    # Do not prepare the loader. It already gives each rank its own rows, and Accelerate would split them along time.
     loader = tt.StreamLoader(echoes(32 if args.quick else 256), batch_size=8, steps=8, shuffle=True)
     accelerator.register_for_checkpointing(loader)
     streams = args.out / f"streams_{accelerator.process_index}.pt"

@@ -3,10 +3,10 @@
     python examples/char_lm.py FILE
 
 On the 1.1 MB Tiny Shakespeare (from karpathy/char-rnn) it takes about 35 s on two CPU cores and reaches 1.56
-nats a character on the last tenth of the text. With no file it reads Python's own reference manual.
+nats per character on the last tenth of the text. With no file it reads Python's own reference manual.
 
-`StreamLoader` cuts the text into lanes, validation runs under `fresh` in the middle of an epoch without disturbing the
-training stream, and sampling goes one `step` at a time.
+`tt.StreamLoader` spreads the text over the rows of the batch. Validation runs in the middle of an epoch, inside
+`tt.fresh`, so that it does not disturb the training state. Sampling calls `step` for one character at a time.
 """
 
 import argparse
@@ -16,12 +16,13 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import charset_normalizer
 import torch
 from torch import nn
 
 import throughtime as tt
 
-LANES = 32
+BATCH_SIZE = 32
 STEPS = 48  # characters between updates
 MOST_HELD_OUT = 200_000  # characters; on a large file, a whole tenth would take longer than the training
 
@@ -57,17 +58,14 @@ def sample(model, first, length, temperature):
 
 
 def read_text(path):
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")
-    return "\n".join(text.splitlines())
+    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]  # with a sample of one byte, the first that fits is used
+    text = charset_normalizer.from_path(path, steps=1, chunk_size=1, threshold=100, cp_isolation=encodings).best()
+    return "\n".join(str(text).splitlines())
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", nargs="?", type=Path)
+    parser.add_argument("file", nargs="?", type=Path, help="the text to learn from")
     parser.add_argument("--updates", type=int, default=1200)
     parser.add_argument("--units", type=int, default=192)
     parser.add_argument("--temperature", type=float, default=0.8)
@@ -90,8 +88,8 @@ def main(argv=None):
     code_of = {character: code for code, character in enumerate(alphabet)}
     codes = torch.tensor([code_of[character] for character in text])
     train, held_out = (
-        # Each lane starts with no context, so a short text gets few of them.
-        tt.StreamLoader([(part[:-1], part[1:])], min(LANES, 1 + len(part) // 1000), STEPS)
+        # Each row of the batch begins with no context, so a short text gets few rows.
+        tt.StreamLoader([(part[:-1], part[1:])], min(BATCH_SIZE, 1 + len(part) // 1000), STEPS)
         for part in codes.tensor_split([len(codes) - min(len(codes) // 10, MOST_HELD_OUT)])
     )
 
@@ -100,7 +98,7 @@ def main(argv=None):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2, weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min(1, 2 * (1 - done / updates)))
 
-    epochs = itertools.chain.from_iterable(itertools.repeat(train))  # each epoch's first item starts every lane
+    epochs = itertools.chain.from_iterable(itertools.repeat(train))  # each epoch's first item resets every row
     for update, item in enumerate(itertools.islice(epochs, updates), 1):
         loss = model(item).mean()
         optimizer.zero_grad()

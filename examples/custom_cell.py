@@ -62,7 +62,7 @@ def read_column(path, name, decimal):
 
 
 def train(streams, updates, compile):
-    """The model, the mean loss of the last tenth of the updates, and the seconds that all but the first took."""
+    """Return the model, its mean loss over the last tenth of the updates, and the seconds after the first update."""
     torch.manual_seed(0)
     rnn = tt.Stateful([tt.Cell(NormLSTM(), compile=compile), tt.Framewise(nn.Linear(UNITS, 1))])
     optimizer = torch.optim.Adam(rnn.parameters(), 3e-3)

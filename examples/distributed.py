@@ -1,4 +1,4 @@
-"""Train on sequences of uneven lengths with DistributedDataParallel, each rank carrying its own streams.
+"""Train on sequences of uneven lengths with DistributedDataParallel, where each rank carries its own state.
 
 One node, two ranks:
 
@@ -37,7 +37,7 @@ class Echo(nn.Module):
 
 
 def echoes(count):
-    """The same list on every rank; the loader deals it out."""
+    """Random signals of uneven lengths, each paired with its target: the same signal, `DELAY` steps later."""
     generator = torch.Generator().manual_seed(0)
     lengths = torch.randint(20, 200, (count,), generator=generator).tolist()
     signals = [torch.randn(length, 1, generator=generator) for length in lengths]
@@ -49,7 +49,7 @@ def train(epochs, count, device, out):
     echo = Echo().to(device)
     model = DistributedDataParallel(echo) if dist.is_initialized() else echo
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    # Every rank gets equally many items, so none waits for a gradient that never comes.
+    # Every rank passes the same list. The loader gives each its own rows, and the same number of items.
     loader = tt.StreamLoader(echoes(count), batch_size=8, steps=8, shuffle=True)
     for epoch in range(epochs):
         loader.set_epoch(epoch)
@@ -59,7 +59,7 @@ def train(epochs, count, device, out):
             errors = (model(x, item.starts, item.lengths) - target).square().squeeze(-1)
             error = errors.masked_fill(~item.mask.to(device), 0).sum()
             optimizer.zero_grad()
-            (error / item.mask.numel()).backward()  # a constant, so that a step weighs the same on every rank
+            (error / item.mask.numel()).backward()  # a constant divisor gives all ranks' steps the same weight
             optimizer.step()
             totals[0] += error.detach()
             totals[1] += int(item.lengths.sum())

@@ -26,7 +26,7 @@ from transformers import ResNetForImageClassification
 import throughtime as tt
 
 # A clip is [time, 1, 3, height, width] from 0 to 1: a batch of one sequence.
-PIECE = 4  # frames whose activations are alive at once
+CHUNK_SIZE = 4  # frames whose activations are in memory at once
 
 
 def generate_clip(length, size):
@@ -136,13 +136,13 @@ def main(argv=None):
 
     clip = read_clip(args.video, length, size) if args.video else generate_clip(length, size)
     critic, painter = tt.Frozen(Critic()), Painter(len(clip), clip.shape[3:])
-    wanted = critic(clip)  # [time, 1, features], with no history, so every update can reuse them
+    wanted = critic(clip)  # [time, 1, features], with no graph, so every update can reuse it
 
-    def mismatch(codes, wanted):  # the brushes are used in here, and get their gradient like the LSTM
+    def mismatch(codes, wanted):  # the brushes are used in here, and get their gradients too
         return (critic.module(painter.paint(codes)) - wanted) ** 2
 
-    def bounded_loss():
-        return tt.framewise_loss(mismatch, painter(), wanted, chunk_size=PIECE)
+    def chunked_loss():
+        return tt.framewise_loss(mismatch, painter(), wanted, chunk_size=CHUNK_SIZE)
 
     def plain_loss():
         return mismatch(painter().flatten(0, 1), wanted.flatten(0, 1)).mean()
@@ -150,7 +150,7 @@ def main(argv=None):
     optimizer, losses = torch.optim.Adam(painter.parameters(), betas=(0.8, 0.95)), []
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-2, updates, pct_start=0.15, cycle_momentum=False)
     for update in range(updates):
-        loss = bounded_loss()
+        loss = chunked_loss()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -163,9 +163,9 @@ def main(argv=None):
         painted, frames = painter.paint(painter()[:, 0]), clip[:, 0]
     error, still = F.mse_loss(painted, frames).item(), frames.var(0, correction=0).mean().item()
     save_picture(args.out / "frozen_critic.png", frames, painted)
-    print(f"squared pixel error, never trained on: {error:.4f}; the best still picture: {still:.4f}")
-    print(f"saved {args.out / 'frozen_critic.png'}")  # first, since the plain loop may not fit a long clip
-    peak, plain_peak = peak_megabytes(bounded_loss), peak_megabytes(plain_loss)
+    print(f"squared pixel error (not the training loss): {error:.4f}; the best still picture: {still:.4f}")
+    print(f"saved {args.out / 'frozen_critic.png'}")  # now, as the plain loop may run out of memory
+    peak, plain_peak = peak_megabytes(chunked_loss), peak_megabytes(plain_loss)
     print(f"peak tensor memory of an update on {len(clip)} frames: {peak:.0f} MB; plain loop: {plain_peak:.0f} MB")
     return {"losses": losses, "pixel error": error, "still picture": still, "peak": peak, "plain peak": plain_peak}
 

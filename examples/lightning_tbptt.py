@@ -1,4 +1,4 @@
-"""Truncated BPTT in Lightning, with automatic optimisation, validation in mid-stream and checkpoints that resume.
+"""Truncated BPTT in Lightning, with automatic optimisation, validation during an epoch, and resuming.
 
     python examples/lightning_tbptt.py
     python examples/lightning_tbptt.py --resume out/lightning_tbptt/last.ckpt --epochs 5
@@ -6,7 +6,8 @@
 The task is to repeat the input of four steps ago. It takes about 14 s on two CPU cores, and the validation error
 falls from 1 to about 0.02.
 
-Lightning 2 dropped `truncated_bptt_steps`. Here the loader's `steps` takes its place, and `Stateful` carries `hiddens`.
+Lightning 2 removed `truncated_bptt_steps`. Here the loader's `steps` takes its place, and `tt.Stateful` carries the
+state that Lightning used to pass as `hiddens`.
 """
 
 import argparse
@@ -25,6 +26,7 @@ DELAY = 4
 
 
 def echoes(count, seed):
+    """Random signals of uneven lengths, each paired with its target: the same signal, `DELAY` steps later."""
     generator = torch.Generator().manual_seed(seed)
     lengths = torch.randint(20, 200, (count,), generator=generator).tolist()
     signals = [torch.randn(length, 1, generator=generator) for length in lengths]
@@ -59,7 +61,8 @@ class Echo(L.LightningModule):
         if steps := int(item.lengths.sum()):
             self.log("val_mse", self.error(item) / steps, batch_size=steps, prog_bar=True, sync_dist=True)
 
-    # Not on_validation_start and on_validation_end: ModelCheckpoint saves between those two.
+    # Set the training state aside during validation. Do not use on_validation_start and on_validation_end for this:
+    # ModelCheckpoint saves between those two, and would store the validation state.
     def on_validation_epoch_start(self):
         self.validating.enter_context(tt.fresh(self))
 
@@ -68,7 +71,7 @@ class Echo(L.LightningModule):
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["streams"] = [tt.snapshot(self)] * self.trainer.world_size
-        if self.trainer.world_size > 1:  # every rank has its own, and only the first one writes
+        if self.trainer.world_size > 1:  # every rank has its own state, but only rank 0 writes the file
             dist.all_gather_object(checkpoint["streams"], checkpoint["streams"][0])
 
     def on_load_checkpoint(self, checkpoint):
@@ -78,7 +81,7 @@ class Echo(L.LightningModule):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--resume", type=Path, help="a checkpoint to go on from")
+    parser.add_argument("--resume", type=Path, help="a checkpoint to resume from")
     parser.add_argument("--quick", action="store_true", help="few sequences")
     parser.add_argument("--out", type=Path, default=Path("out/lightning_tbptt"), help="the folder for checkpoints")
     args = parser.parse_args(argv)

@@ -5,8 +5,8 @@
 Takes about 11 s on two CPU cores once the kernels are compiled, and reaches a test NRMSE of about 0.012.
 Copying the input scores 1.62, and the LSTM of this shape in Voelker et al. 2019 scores 0.0587.
 
-The loop holds no state: `Stateful` carries it from one segment to the next, cuts it at each `backward()`, and runs the
-four cells as one fused kernel.
+The training loop never touches the recurrent state. `tt.Stateful` carries it from one update to the next, detaches it
+at each `backward()`, and runs the four cells as one fused kernel.
 """
 
 import argparse
@@ -23,9 +23,9 @@ import throughtime as tt
 AHEAD = 15
 UNITS = 25
 SEGMENT = 50  # steps between updates
-# The score counts a series' first steps, where the state is blank. Seen only once an epoch, they would hold nearly all
-# of the error, so the opening segment of the training series is repeated after this many others. Those steps can
-# be learnt so well because all the series of this task begin near one point of the attractor.
+# The score includes the first steps of each series, where the state is still zero. If the model saw such steps only
+# once in an epoch, they would cause nearly all of its error. So the first segment is trained on again after this many
+# others. Those steps can be learnt well because all series of this task begin near one point of the attractor.
 REHEARSE_EVERY = 10
 
 
@@ -104,7 +104,7 @@ def main(argv=None):
         for done, (x, y) in enumerate(segments, 1):
             total += update(x, y)
             if done % REHEARSE_EVERY == 0:
-                with tt.fresh(model):  # a blank state inside; the stream goes on afterwards
+                with tt.fresh(model):  # start from a zero state, and get the current state back afterwards
                     update(*segments[0])
         print(f"epoch {epoch}  training NRMSE {(total / len(segments)) ** 0.5:.4f}")
 

@@ -1,9 +1,9 @@
-"""Predict, then learn, at every step of a stream, and see what a longer gradient window buys.
+"""Predict and then learn at every step of a stream with tt.OnlineLearner, and compare gradient windows.
 
     python examples/online_forecast.py
     python examples/online_forecast.py prices.csv --target close
 
-The made-up stream's target depends on the input 8 steps back, by a rule that keeps drifting. Its 100,000 steps take
+The generated stream's target depends on the input 8 steps back, by a rule that keeps drifting. Its 100,000 steps take
 about 3 s on one CPU core once the kernels are compiled. Over the second half, window 10 reaches a mean squared error
 of 0.034 and window 1 of 0.83, where predicting zero scores 0.83 too.
 
@@ -27,21 +27,21 @@ from torch import nn
 import throughtime as tt
 
 LAG, UNITS, WINDOWS = 8, 32, (1, 10)
-PERIOD = 40_000  # steps in which the rule comes full circle
+PERIOD = 40_000  # steps after which the drifting rule repeats
 LEAST_ROWS = 30
 GAP, RECALL_UNITS = 24, 12
 RECALL_WINDOWS = {"window 10": 10, "window 100": 100, "RealTime": tt.RealTime()}
 
 
 def drifting(steps):
-    """Noise, and a target that is a curve of its value `LAG` steps back. The curve bends one way, then the other."""
+    """Return noise, and a target that is a nonlinear function of the noise `LAG` steps ago. The function drifts."""
     noise = torch.rand(steps + LAG, 1) * 2 - 1
     then, bend = noise[:steps], torch.sin(torch.arange(steps)[:, None] * (2 * math.pi / PERIOD))
     return noise[LAG:] * 3**0.5, 1.4 * then + 0.85 * bend * torch.cos(math.pi * then)
 
 
 def from_file(path, target, missing, decimal):
-    """Each row, and the change of the target to the next, both scaled by what was known at that row."""
+    """Return the rows as inputs, and the target's next change as labels. Both are scaled using past rows only."""
     with open(path, encoding="utf-8-sig") as file:
         separator = max(",;\t", key=file.readline().count)
     table = pd.read_csv(path, sep=separator, decimal=decimal, na_values=missing, encoding="utf-8-sig")
@@ -53,7 +53,7 @@ def from_file(path, target, missing, decimal):
     change = table[target].diff()
     spread = (change**2).expanding(5).mean() ** 0.5
     y = change.shift(-1) / spread.where(spread > 0)
-    # A gap in the target stays NaN, and the learner passes over it. Gaps in other columns count as their mean.
+    # A gap in the target stays NaN, and the learner skips it. Gaps in other columns count as their mean.
     x = ((table - table.expanding().mean()) / table.expanding().std()).fillna(0).where(table[target].notna(), axis=0)
     if y[len(y) // 2 :].count() < LEAST_ROWS // 2:
         raise ValueError(f"{target!r} needs about {LEAST_ROWS} rows that follow one another, and must vary")
@@ -62,7 +62,7 @@ def from_file(path, target, missing, decimal):
 
 
 def run(x, y, window, lr, seed):
-    """Each step's squared error, made before its label was seen, and the seconds that an update took."""
+    """Return each step's squared error, from before its label was seen, and the seconds per update."""
     torch.manual_seed(seed)
     learner = tt.OnlineLearner(nn.LSTM(x.shape[1], UNITS), nn.Linear(UNITS, 1), window=window, lr=lr)
     return timed(learner, x[:, None], y[:, None])  # a batch of one stream
@@ -76,7 +76,10 @@ def timed(learner, x, y):
 
 
 def marked_values(recalls):
-    """Noise, a flag that marks one of its values, and a flag that asks for it `GAP` steps later, with a label."""
+    """Return the recall task. Its inputs are noise, a flag that marks one value, and a flag that asks for it.
+
+    The question comes `GAP` steps after the mark. Only that step has a label, and the other labels are NaN.
+    """
     x, y = torch.zeros(recalls, GAP + 1, 1, 3), torch.full((recalls, GAP + 1, 1, 1), math.nan)
     x[..., 0], x[:, 0, :, 1], x[:, -1, :, 2] = torch.randn(recalls, GAP + 1, 1), 1, 1
     y[:, -1] = x[:, 0, :, :1]
@@ -94,7 +97,7 @@ def run_recall(x, y, window, seed):
 
 
 def recall(recalls, seed, path):
-    """Compares windows that are too short, long enough, and endless."""
+    """Compare a window that is too short, one that is long enough, and the whole history."""
     torch.manual_seed(seed)
     (x, y), scores = marked_values(recalls), {}
     figure = Figure(figsize=(10, 4), layout="constrained")
@@ -133,13 +136,13 @@ def plot(errors, seconds, path):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", nargs="?", type=Path, help="a CSV file; without one, a made-up stream")
+    parser.add_argument("file", nargs="?", type=Path, help="a CSV file; without one, a generated stream")
     parser.add_argument("--target", help="the column to predict (default: the last numeric one)")
     parser.add_argument("--missing", action="append", help="a cell that means no value, such as -200")
     parser.add_argument("--decimal", choices=".,", default=".", help="the file's decimal mark")
     parser.add_argument("--lr", type=float, default=2e-3)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--quick", action="store_true", help="a shorter made-up stream")
+    parser.add_argument("--quick", action="store_true", help="a shorter generated stream")
     parser.add_argument("--out", type=Path, default=Path("out/online_forecast"), help="the folder for the plots")
     args = parser.parse_args(argv)
 

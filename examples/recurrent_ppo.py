@@ -1,7 +1,7 @@
 """Recurrent PPO on CartPole with the velocities hidden, so that the policy must infer them from what it remembers.
 
 Rollouts run one `step` at a time under `no_grad`. Updates replay some of the environments from the state that the
-rollout began with, and `starts` cuts state and gradient wherever an episode ended.
+rollout began with, and `starts` resets the state and stops the gradient wherever an episode ended.
 
     pip install "throughtime[rl]"
     python examples/recurrent_ppo.py   # about 30 s on one core; unseen episodes last about 500 steps, the limit
@@ -60,11 +60,11 @@ class Agent(nn.Module):
         self.critic = nn.Sequential(nn.Linear(hidden, hidden), nn.Tanh(), nn.Linear(hidden, 1))
 
     def step(self, observation, starts):
-        """One step from the carried state, which moves on."""
+        """Take one step from the carried state, and advance that state."""
         return self.heads(self.rnn.step(self.encoder(observation), starts=starts | (not self.remembers)))
 
     def replay(self, observations, starts, state):
-        """Many steps from a stored state. The carried one stays as it is."""
+        """Run many steps from a stored state, and leave the carried state unchanged."""
         y, _ = tt.unroll(self.gru, self.encoder(observations), state, starts=starts | (not self.remembers))
         return self.heads(y)
 
@@ -75,7 +75,7 @@ class Agent(nn.Module):
 @torch.no_grad()
 def collect(agent, poles):
     """The state before a rollout, and the rollout as tensors [time, environment, ...]."""
-    state = agent.rnn.state  # a state once read never changes, so it needs no copy
+    state = agent.rnn.state  # later steps never modify this tensor, so it needs no copy
     steps = []
     for _ in range(STEPS):
         observation, starts = poles.observe()
@@ -86,7 +86,7 @@ def collect(agent, poles):
 
     _, last_value = agent.replay(*(tensor[None] for tensor in poles.observe()), agent.rnn.state)
     following = torch.cat([values[1:], last_value])
-    following = torch.where(timed_out, values, following)  # the pole would have stayed up: its last value stands in
+    following = torch.where(timed_out, values, following)  # at a time-out the pole is still up, so bootstrap
     advantages = 0.1 + GAMMA * following.masked_fill(fell, 0) - values  # a reward of 0.1 keeps values small
     for t in reversed(range(STEPS - 1)):
         advantages[t] += GAMMA * LAMBDA * advantages[t + 1].masked_fill(starts[t + 1], 0)

@@ -1,9 +1,9 @@
-"""A run that may be killed at any moment, even while it saves, and that ends bit for bit as an unbroken one.
+"""Train with checkpoints, so that the run can be killed at any moment and still end with the same weights.
 
     python examples/resume.py        # kill it whenever you like, and run it again
 
 The task is to repeat the input of four steps ago. It takes about 10 s on two CPU cores, and the mean squared error
-falls from 1 to about 0.01. The last line is a checksum of the weights, the same however often the run was killed.
+falls from 1 to about 0.01. The last line is a checksum of the weights, which does not change if you kill the run.
 """
 
 import argparse
@@ -22,6 +22,7 @@ VERSION = 1
 
 
 def echoes(count, seed):
+    """Random signals of uneven lengths, each paired with its target: the same signal, `DELAY` steps later."""
     generator = torch.Generator().manual_seed(seed)
     lengths = torch.randint(20, 200, (count,), generator=generator).tolist()
     signals = [torch.randn(length, 1, generator=generator) for length in lengths]
@@ -29,7 +30,7 @@ def echoes(count, seed):
 
 
 def save(path, model, optimizer, loader):
-    """The old file stays whole until the new one is on disk, and then one rename swaps them."""
+    """Write a temporary file and then rename it, so that the old checkpoint stays intact until the new one is."""
     checkpoint = {
         "version": VERSION,
         "weights": model.state_dict(),
@@ -54,7 +55,7 @@ def load(path, model, optimizer, loader):
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)  # runs no code from the file
         version = checkpoint["version"]
     except Exception as error:
-        raise SystemExit(f"{path} is damaged, or is no checkpoint. Move it away to start anew.") from error
+        raise SystemExit(f"{path} is damaged, or is not a checkpoint. Move it away to start over.") from error
     if version > VERSION:
         raise SystemExit(f"{path} has format version {version}, and this script reads up to {VERSION}.")
     try:
@@ -78,7 +79,7 @@ def train(model, loader, epochs, path, every):
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
         load(path, model, optimizer, loader)
-        print(f"going on from {path}, in epoch {loader.epoch + 1}")
+        print(f"resuming from {path}, in epoch {loader.epoch + 1}")
     for epoch in range(loader.epoch, epochs):
         for done, item in enumerate(loader, 1):
             optimizer.zero_grad()

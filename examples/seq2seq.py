@@ -6,7 +6,7 @@ Takes about 14 s on two CPU cores once the kernels are compiled, and gets all of
 
 The decoder is an ordinary module that takes one step. It gets the encoder's outputs as its `context`, and
 `compile=True` turns its whole loop, attention included, into one kernel. Scheduled sampling (Bengio et al. 2015) is
-part of that step: the decoder keeps its last guess in its state, and reads it wherever the truth is withheld.
+part of that step: the decoder keeps its last guess in its state, and uses it where the truth is withheld.
 """
 
 import argparse
@@ -59,11 +59,11 @@ class Decoder(nn.Module):
         self.head = nn.Linear(2 * UNITS, len(TARGET))
 
     def forward(self, x_t, state, context):
-        (truth, told), (memory, padding) = x_t, context
+        (truth, use_truth), (memory, padding) = x_t, context
         scores = torch.bmm(memory, self.query(state.h)[:, :, None])[:, :, 0]
         weights = scores.masked_fill(padding, -torch.inf).softmax(1)
         read = torch.bmm(weights[:, None], memory)[:, 0]
-        h = self.cell(torch.cat([torch.where(told, truth, state.guess), read], 1), state.h)
+        h = self.cell(torch.cat([torch.where(use_truth, truth, state.guess), read], 1), state.h)
         logits = self.head(torch.cat([h, read], 1))
         return logits, State(h, F.one_hot(logits.argmax(1), len(TARGET)).to(h.dtype))
 
@@ -85,11 +85,12 @@ class Translator(nn.Module):
         return memory.transpose(0, 1), torch.arange(LONGEST) >= lengths[:, None]
 
     def forward(self, source, lengths, target, teaching):
-        """Logits for `target`. Each step is told the true character before it with probability `teaching`."""
-        return tt.unroll(self.decoder, hints(target, teaching), context=self.encode(source, lengths))[0]
+        """Logits for `target`. Each step gets the true previous character with probability `teaching`."""
+        return tt.unroll(self.decoder, decoder_inputs(target, teaching), context=self.encode(source, lengths))[0]
 
 
-def hints(target, teaching):
+def decoder_inputs(target, teaching):
+    """The decoder's inputs: the true previous character at each step, and whether the decoder may use it."""
     before = F.pad(F.one_hot(target[:-1], len(TARGET)).float(), (0, 0, 0, 0, 1, 0))
     return before, torch.rand(*target.shape, 1) < teaching
 
@@ -111,7 +112,7 @@ def main(argv=None):
     for update in range(1, args.updates + 1):
         source, lengths, target = tensors([pair for pair in dates(64, generator) if pair[1] not in unseen][:32])
         if update == 1:
-            print(tt.explain(model.decoder, hints(target, 1), context=model.encode(source, lengths)))
+            print(tt.explain(model.decoder, decoder_inputs(target, 1), context=model.encode(source, lengths)))
         teaching = 1 - update / args.updates
         loss = F.cross_entropy(model(source, lengths, target, teaching).flatten(0, 1), target.flatten())
         optimizer.zero_grad()
@@ -123,12 +124,14 @@ def main(argv=None):
             print(f"update {update:4}  teaching {teaching:.1f}  loss {loss.item():.4f}")
 
     source, lengths, target = tensors(held_out)
-    with torch.no_grad():  # the decoder is told nothing, and gets a blank target to be sure of it
+    with torch.no_grad():  # no teaching, and a blank target, so that the answer cannot leak in
         guesses = model(source, lengths, torch.zeros_like(target), teaching=0).argmax(2)
     for (text, _), guess in zip(held_out[:5], guesses.T, strict=False):
         print(f"{text:>{LONGEST}}  ->  {''.join(TARGET[index] for index in guess)}")
     accuracy = (guesses == target).all(0).float().mean().item()
-    print(f"{accuracy:.1%} of {len(held_out)} unseen dates are wholly right, after {time.perf_counter() - began:.1f} s")
+    print(
+        f"{accuracy:.1%} of {len(held_out)} unseen dates are entirely right, after {time.perf_counter() - began:.1f} s"
+    )
     return accuracy
 
 

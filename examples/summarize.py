@@ -65,7 +65,7 @@ def read_video(path, limit=128, longest_side=160):
 
 
 def extract_features(frames):
-    """[time, 1, 512], of unit length. They have no autograd history, so every update can reuse them."""
+    """[time, 1, 512], of unit length. They have no autograd graph, so every update can reuse them."""
     resnet = ResNetForImageClassification.from_pretrained("microsoft/resnet-18").resnet
     cnn = tt.Frozen(nn.Sequential(resnet.embedder, *resnet.encoder.stages, resnet.pooler, nn.Flatten()))
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
@@ -104,7 +104,7 @@ def train(features, slots, updates):
         policy = scorer(features)
         minus_coverage = tt.reinforce(policy, coverage, samples=128)
         filled = policy.probs[..., :-1].sum()
-        # Entropy pays at first, so that short scenes are found, and costs later, so that each slot settles.
+        # Entropy is rewarded at first, so that short scenes are found, and penalised later, so that each slot settles.
         bonus = EXPLORATION * (1 - 2 * update / updates) * policy.entropy().sum()
         optimizer.zero_grad()
         (minus_coverage + PRICE * filled - bonus).backward()
@@ -165,7 +165,7 @@ def main(argv=None):
     save_picture(args.out / "summarize.png", frames, numbers, features, summaries)
     print(f"coverage with {count} of {length} frames:", "; ".join(f"{k} {v:.3f}" for k, v in results.items()))
     print(f"picked frames {chosen}; saved {args.out / 'summarize.png'}")
-    chance = 1 - (1 - policy.probs[..., :-1]).prod(0)  # that some slot picks the frame
+    chance = 1 - (1 - policy.probs[..., :-1]).prod(0)  # the probability that some slot picks each frame
     return results | {"frames": chosen, "mean score": chance.mean().item()}
 
 

@@ -86,7 +86,7 @@ def extract_features(frames):
     resnet = ResNetForImageClassification.from_pretrained("microsoft/resnet-18").resnet
     cnn = tt.Frozen(nn.Sequential(resnet.embedder, *resnet.encoder.stages[:2]))
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
-    features = cnn((frames - mean).div_(std))  # no history, so every update can reuse them
+    features = cnn((frames - mean).div_(std))  # no graph, so every update can reuse them
     return F.layer_norm(features.movedim(2, -1), [128])
 
 
@@ -133,13 +133,13 @@ class Tracker(nn.Module):
 
 
 def closeness(boxes, truth):
-    """The early reward, which gives a direction even when the boxes do not touch."""
+    """The reward in the first half of training. Unlike IoU, it guides the box even when there is no overlap."""
     error = np.abs(boxes - truth)
     return -error.mean(-1) - error.max(-1)
 
 
 def iou(boxes, truth):
-    """The late reward, and the score: intersection over union."""
+    """The reward in the second half of training, and the final score: intersection over union."""
     extent, true_extent = boxes[..., 2:].clip(0), truth[..., 2:]
     reach = (extent + true_extent) / 2 - np.abs(boxes[..., :2] - truth[..., :2])
     shared = reach.clip(0, np.minimum(extent, true_extent)).prod(-1)
@@ -152,7 +152,7 @@ def loss_by_reinforce(mean, spread, reward):
 
 
 def loss_by_numpy(mean, spread, reward):
-    """The same gradient by hand. Every step's part goes in, not only the last one's."""
+    """The same gradient as `loss_by_reinforce`, computed in NumPy for every step and passed to `tt.inject`."""
 
     def gradient(mean):
         boxes = Normal(mean, spread).sample((SAMPLES,)).numpy()  # torch's random numbers, to match reinforce
