@@ -1,6 +1,6 @@
 """Nests of tensors: tuples, named tuples, lists, dicts, dataclasses, and types registered with torch's pytree.
 
-Leaves that are not tensors (``None``, numbers) belong to the nest's structure and pass through untouched.
+Values that are not tensors (``None``, numbers) count as part of the nest's structure, and pass through unchanged.
 """
 
 import copy
@@ -106,7 +106,7 @@ def fields_of(nest: Nest) -> dict[str, Nest] | None:
 
 
 def with_fields(instance: Any, fields: dict[str, Nest]) -> Any:
-    """Sets them, though the dataclass be frozen, and without running its ``__post_init__``."""
+    """Set the fields of a dataclass instance, even a frozen one, without running its ``__post_init__``."""
     for name, value in fields.items():
         object.__setattr__(instance, name, value)
     return instance
@@ -168,13 +168,13 @@ def axes_of(dims: Dims, nest: Nest) -> list[int | None]:
 
 
 def map_axes(fn: Callable[..., Any], dims: Dims, nest: Nest, *others: Nest) -> Nest:
-    """``fn(batch axis, tensor, *others)`` for each tensor of `nest`. One that has no batch stays as it is."""
+    """Apply ``fn(batch axis, tensor, *others)`` to each tensor of `nest`. Those without a batch axis are kept."""
     axes = iter(axes_of(dims, nest))
     return tree_map(lambda *each: each[0] if (axis := next(axes)) is None else fn(axis, *each), nest, *others)
 
 
 def constants(nest: Nest) -> list[Any]:
-    """The leaves that are no tensors, None included."""
+    """The values in the nest that are not tensors, None included."""
     if isinstance(nest, Tensor):
         return []
     children = nest if type(nest) in (tuple, list) else None if nest is None else _children(nest)
@@ -226,9 +226,10 @@ def needs_gradient(nest: Nest) -> bool:
 
 
 def as_tensors(nest: Nest, copy_up_to: float = 0) -> Nest:
-    """The nest with its NumPy arrays as tensors: copies up to that many bytes, and over the same memory beyond.
+    """The nest with its NumPy arrays turned into tensors.
 
-    A file that is mapped read-only always stays on disk.
+    An array of up to `copy_up_to` bytes is copied, and a larger one shares its memory with the tensor. A file that is
+    mapped read-only always stays on disk.
     """
     if isinstance(nest, Tensor):
         return nest
@@ -242,7 +243,11 @@ def as_tensors(nest: Nest, copy_up_to: float = 0) -> Nest:
 
 
 def copy_up_to(bound: int | None) -> float:
-    """The largest array to copy, as its owner may refill it before the backward pass. A larger one is run in pieces."""
+    """The size of the largest NumPy array to copy, under the memory limit `bound`.
+
+    The copy is needed because the array's owner may refill it before the backward pass. A larger array is run in pieces
+    instead.
+    """
     return 0 if not torch.is_grad_enabled() else bound or math.inf
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import throughtime as tt
 
-pytestmark = pytest.mark.filterwarnings("error:A cell", "error:function is run")
+pytestmark = pytest.mark.filterwarnings("error:A cell", "error:function is run in chunks")
 WAYS = ["unroll", "sliding", "overlap", "realtime", "compiled", "framewise", "layer"]
 
 

@@ -1,1 +1,1 @@
-"""Private autograd graphs, and replaying them. Nothing here knows of time."""
+"""Private autograd graphs, and what it takes to run them again. Nothing here knows about time steps."""

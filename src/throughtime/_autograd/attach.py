@@ -17,7 +17,7 @@ class Gradients:
     """Running sums of gradients, one for each source tensor, in float32 or wider."""
 
     def __init__(self, own: bool = False) -> None:
-        self._own = own  # whether to copy each first gradient, where many more will come: the peak is then lower
+        self._own = own  # whether to copy each first gradient at once, which lowers the peak if many more follow
         self._sums: dict[int, Tensor] = {}
         self._owned: set[int] = set()
 
@@ -44,7 +44,7 @@ class Gradients:
         return self._sums.pop(id(source), None)
 
     def of(self, sources: Iterable[Tensor]) -> list[Tensor | None]:
-        """Each sum once: autograd adds up what it gets for a tensor that is listed twice."""
+        """The sum for each source. A source that is listed twice gets None the second time, as autograd adds both."""
         sums = self._sums.copy()
         return [sums.pop(id(source), None) for source in sources]
 
@@ -68,9 +68,9 @@ def refuse_transforms(what: str) -> None:
 def attach(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], pull: Callable[[Cotangents], Cotangents], what: str
 ) -> Sequence[Tensor]:
-    """`outputs`, as one autograd node over `inputs` whose backward is `pull`.
+    """`outputs`, as the results of one autograd node whose inputs are `inputs` and whose backward pass is `pull`.
 
-    What `pull` holds is freed with the graph. Differentiating its result again is an error that names `what`.
+    What `pull` holds is freed with the graph. A second derivative through the node raises an error that names `what`.
     """
     if watching() is not None:
         inputs = [localise(tensor) for tensor in inputs]
@@ -84,7 +84,10 @@ def attach_own(
     what: str,
     reached: Callable[[Any], None] | None,
 ) -> Sequence[Tensor]:
-    """`attach` at its cheapest: outside any watch, for tensors that nothing else holds. `reached` is its pre-hook."""
+    """A cheaper `attach`, for use outside any capture, on outputs that nothing else holds.
+
+    `reached` is called when a backward pass arrives at the node.
+    """
     return _apply((outputs, pull, what, inputs, reached), *inputs)
 
 
@@ -109,7 +112,7 @@ class _Attach(torch.autograd.Function):
         if any(map(is_batched, cotangents)):
             raise RuntimeError(
                 f"The backward pass of {ctx.what} does not work under torch.func or with is_grads_batched=True "
-                "(vectorize=True). Pull one cotangent at a time."
+                "(vectorize=True). Run one backward pass for each output gradient instead."
             )
         if not keeps_graph():
             ctx.pull = ctx.inputs = None
@@ -121,7 +124,7 @@ class _Attach(torch.autograd.Function):
 
 
 def bare_apply(function: Any) -> Callable[..., tuple[Tensor, ...]]:
-    """`Function.apply` without its support for torch.func, which callers rule out, and which costs a small step."""
+    """`Function.apply` without its support for torch.func, which callers rule out. That saves a small step's time."""
     return super(torch.autograd.Function, function).apply
 
 
@@ -129,7 +132,7 @@ _apply = bare_apply(_Attach)
 
 
 def without_second_derivative(gradients: Cotangents, upstream: Cotangents, what: str) -> Cotangents:
-    """The gradients, tied to all that they depend on, so that no second derivative can miss the error."""
+    """`gradients`, attached to everything that they depend on by a node whose backward pass raises an error."""
     given, inputs = ([each for each in tensors if each is not None] for tensors in (gradients, upstream))
     tied = iter(attach(given, inputs, lambda _: _no_second_derivative(what), what))
     return [None if gradient is None else next(tied) for gradient in gradients]
@@ -151,5 +154,6 @@ def gradients_at(
 def _no_second_derivative(what: str) -> Cotangents:
     raise RuntimeError(
         f"Second derivatives (double backward) through {what} are not supported. They work through tt.unroll and "
-        "tt.Stateful without window=, memory= and compile=True, and through tt.Framewise without a bound."
+        "tt.Stateful without window=, memory= and compile=True, and through tt.Framewise without memory= and "
+        "chunk_size=."
     )

@@ -1,4 +1,4 @@
-"""Watches the torch calls of a user's function while its graph is captured."""
+"""The torch function mode that sees every torch call of a user's function while `capture` runs it."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -37,14 +37,15 @@ PRIVATE = "throughtime.private"  # in the metadata of a captured node
 OUTER = "_throughtime_outer"  # on a stand-in: the tensor that it stands for, or None once that one's graph is gone
 
 ESCAPED = (
-    "A gradient reached a tensor that was made inside a window, a memory bound or framewise_loss, and kept outside its "
-    "state and output: as an attribute, in a list or by a hook. That path cannot be followed. Return the tensor in the "
-    "cell's state or the module's output; if it derives from weights alone, compute it before the call."
+    "A gradient reached a tensor that a layer made and kept outside its state and output: in an attribute, in a list "
+    "or through a hook. With window=, memory=, chunk_size= or framewise_loss, gradients cannot follow such a path. "
+    "Return the tensor in the cell's state or the module's output. If it depends only on weights, compute it before "
+    "the call."
 )
 
 # FSDP announces each of its phases to the profiler, which shows it even where a function only closes over the module.
 _SHARDED = (
-    "A module that FSDP shards on its own was called inside a window, a memory bound or framewise_loss. These run "
+    "A module that FSDP shards on its own was called with window=, memory= or framewise_loss. These run "
     "backward passes of their own, at which FSDP would free its weights and lose their gradients. Shard the Stateful "
     "as a whole, or the module whose forward makes the call, and nothing inside it."
 )
@@ -53,11 +54,15 @@ _HOOKING = {Tensor.register_hook, Tensor.grad_fn.__get__}  # type: ignore[union-
 
 
 def watching() -> "CaptureMode | None":
+    """The mode of the capture in progress on this thread, or None."""
     return _context.watch
 
 
 def localise(tensor: Tensor) -> Tensor:
-    """`tensor` as the capture in progress sees it. Custom autograd Functions bypass the watch, so ours call this."""
+    """`tensor`, or its stand-in if a capture is in progress.
+
+    The capture's mode does not see the arguments of custom autograd Functions, so ours call this on them.
+    """
     if _context.watch is None:
         return tensor
     with DisableTorchFunction():
@@ -66,9 +71,10 @@ def localise(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def outside(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Declare that `tensors` predate every capture in the block.
+    """Declare that `tensors` were made before every capture in the block.
 
-    Autograd numbers its nodes per thread, and a device's backward pass has its own: there, numbers alone could mislead.
+    A capture normally tells this from autograd's node numbers. But each thread numbers its own nodes, and a device runs
+    its backward pass on another thread, so there the numbers could mislead.
     """
     before = _context.known
     _context.known = before | {id(tensor) for tensor in tensors}
@@ -103,7 +109,11 @@ def _refuse_escape(_: Tensor) -> None:
 
 
 class CaptureMode(TorchFunctionMode):
-    """Swaps each outer tensor that has a graph for a leaf, so that a pull stops there and leaves that graph alone."""
+    """Replaces each outer tensor that has a graph with a leaf, called its stand-in.
+
+    A pull then stops at the stand-in, and leaves the caller's graph alone. Subclasses in `meter.py` override the
+    ``saw_`` methods to take measurements.
+    """
 
     private = True
 
@@ -133,7 +143,7 @@ class CaptureMode(TorchFunctionMode):
         return self.first <= sequence_nr_of(node) < sequence_nr()
 
     def stand_in(self, value: Any) -> Any:
-        """To be called with torch functions disabled."""
+        """`value` with stand-ins for its outer tensors. Call this with torch functions disabled."""
         if isinstance(value, Tensor):
             node: Any = value.grad_fn
             if node is None:
@@ -153,7 +163,7 @@ class CaptureMode(TorchFunctionMode):
         return value
 
     def source_of(self, leaf: Tensor) -> Tensor:
-        """The tensor to which the gradient of a leaf of the captured graph is due."""
+        """The caller's tensor that a leaf of the captured graph stands for. A weight stands for itself."""
         if (source := leaf.__dict__.get(OUTER, leaf)) is None:
             raise RuntimeError(ESCAPED)
         return source
@@ -177,10 +187,10 @@ class CaptureMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def saw_saved(self, tensor: Tensor) -> None:
-        """Autograd keeps `tensor` for the backward pass."""
+        """Called when autograd saves `tensor` for the backward pass."""
 
     def saw_made(self, result: Any) -> None:
-        """The function has made the tensors of `result`."""
+        """Called when the function has made the tensors in `result`."""
 
     def saw_held(self, size: int) -> None:
-        """A bounded call inside the function holds `size` bytes that autograd does not know of."""
+        """Called when an inner call with a memory limit holds `size` bytes that autograd does not know of."""

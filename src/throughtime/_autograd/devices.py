@@ -33,12 +33,12 @@ def uses_tf32(device: torch.device) -> bool:
 
 
 def has_fused_call(device: torch.device, kind: str) -> bool:
-    """False where torch runs a stock layer as a loop of small operations, each of which the device must launch."""
+    """Whether torch has one fused operation for this kind of built-in layer, rather than a loop of small ones."""
     return device.type in ("cpu", "meta", *CUDA_LIKE) or (device.type == "mps" and kind == "LSTM")
 
 
 def _weights_at(args: Sequence[Any]) -> int:
-    """Among the arguments of a fused call, which for a packed sequence have its batch sizes too."""
+    """The index of the weights among a fused call's arguments. A packed sequence adds its batch sizes before them."""
     return 2 if isinstance(args[3], bool) else 3
 
 
@@ -47,7 +47,10 @@ def fused_weights(args: Sequence[Any]) -> Sequence[Tensor]:
 
 
 def with_backward(args: Sequence[Any]) -> list[Any]:
-    """A fused call's arguments. cuDNN has no backward pass in eval mode, so that becomes training with no dropout."""
+    """A fused call's arguments, with eval mode changed to training without dropout where a gradient is needed.
+
+    cuDNN has no backward pass in eval mode.
+    """
     given = list(args)
     if len(args) > 7 and torch.is_grad_enabled() and not args[0].is_cpu and not args[train := _weights_at(args) + 4]:
         given[train - 1 : train + 1] = 0.0, True
@@ -62,7 +65,7 @@ class _BackwardInEval(TorchFunctionMode):
 
 
 def backward_in_eval(modules: Iterable[nn.Module], device: torch.device) -> AbstractContextManager[Any]:
-    """A block in which the stock recurrent layers among `modules` can pass a gradient on, though in eval mode."""
+    """A block in which the built-in recurrent layers among `modules` have a backward pass even in eval mode."""
     if device.type == "cpu" or not torch.is_grad_enabled():
         return nullcontext()
     needed = any(isinstance(part, nn.RNNBase) and not part.training for each in modules for part in each.modules())

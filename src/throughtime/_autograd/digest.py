@@ -1,4 +1,4 @@
-"""A few numbers that tell whether tensors are the same as before, without keeping them."""
+"""Summaries of a few numbers, which tell whether tensors are the same as before without keeping a copy."""
 
 import ctypes
 import functools
@@ -16,9 +16,9 @@ SIZE = 3
 
 
 def digest(nest: Nest, device: torch.device | str = "cpu") -> Tensor:
-    """The sum, a sum weighted by position, and a scale for both. NaN and inf count as zero.
+    """Three numbers for an approximate comparison: the sum, a sum weighted by position, and a scale for both.
 
-    The plain sum is blind to a permutation, and to any change of a softmax.
+    The plain sum alone would miss a permutation, and any change of a softmax. NaN and inf count as zero.
     """
     total = torch.zeros(SIZE, dtype=torch.float32, device=device)
     for leaf in leaves(nest):

@@ -13,7 +13,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def eager(function: _Function) -> _Function:
-    """`function` as a graph break. Modules that were compiled on their own still run compiled inside it."""
+    """Wrap `function` so that it is a graph break. Modules that were compiled separately still run compiled in it."""
     hidden = disable_dynamo(function)
 
     @functools.wraps(function)
@@ -27,10 +27,11 @@ def eager(function: _Function) -> _Function:
 
 @contextmanager
 def repeatable() -> Iterator[None]:
-    """In this block, compiled code keeps its activations as eager code does, so that a window can pull through it.
+    """A block in which code under ``torch.compile`` keeps its activations as eager code does.
 
-    By default it may overwrite them in its first backward pass, or recompute them there from weights that have since
-    changed. The compiler makes separate code for calls under a watch, so code that does either never gets here.
+    A window needs that to pull through it many times. By default, compiled code may overwrite its activations in its
+    first backward pass, or recompute them there from weights that have since changed. The compiler generates separate
+    code for calls under a capture mode, so code that was compiled with the defaults is never reused here.
     """
     autograd, inductor = compiler_settings()
     donates = getattr(autograd, "donated_buffer", False)

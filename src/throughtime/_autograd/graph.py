@@ -1,6 +1,6 @@
-"""Runs a user's function on a private autograd graph, which can be pulled apart from the caller's.
+"""Runs a user's function on a private autograd graph, whose backward pass is separate from the caller's.
 
-Whatever the function uses is found from the graph itself, so closures and tied weights need no declaring.
+The tensors that the function uses are found by walking the graph, so closures and tied weights need no declaring.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -47,12 +47,12 @@ class Graph:
     sources: list[tuple[Tensor, Tensor]]  # each outer tensor that needs a gradient, and its leaf in this graph
     saved: list[Saved]  # in the order of saving; filled for lasting graphs only
     nodes: tuple[type, ...]  # the kind of each node, in a fixed order
-    compiled: bool  # whether `torch.compile` made some of them
-    shared: bool  # whether some belong to an earlier graph too, whose function cached their result
-    mixes: bool  # whether one is a batch normalisation in training mode
-    edges: dict[int, GradientEdge]  # of the leaves, by id. A change of dtype gives a weight another one for new graphs
+    compiled: bool  # whether `torch.compile` made some of the nodes
+    shared: bool  # whether some nodes belong to an earlier graph too, whose function cached their result
+    mixes: bool  # whether a node is a batch normalisation in training mode
+    edges: dict[int, GradientEdge]  # for each leaf, by id. Kept because a change of dtype gives a weight a new edge
     functions: list[Any]  # the nodes of the user's custom Functions
-    hooked: bool  # whether the function may have set hooks, or called code with a backward pass that is not in sight
+    hooked: bool  # whether the function may have set hooks, or called C++ code with its own backward pass
     seal: Tensor | None  # a digest of the weights, if a pull would recompute activations from them
 
     @property
@@ -63,7 +63,10 @@ class Graph:
     def pull(
         self, cotangents: Cotangents, into: Gradients | None, retain: bool = True, first: int = 0
     ) -> list[Tensor | None]:
-        """The gradients of the inputs from `first` on. Those of the sources are added to `into`, if given."""
+        """Run a backward pass from the outputs' `cotangents`, and return the gradients of the inputs from `first` on.
+
+        The gradients of the sources are added to `into`. If that is None, they are not computed.
+        """
         pairs = zip(self.outputs, cotangents, strict=True)
         live = [pair for pair in pairs if pair[1] is not None and pair[0].requires_grad]
         inputs = self.inputs[first:]
@@ -74,8 +77,9 @@ class Graph:
             return [None] * len(inputs)
         if self.seal is not None and not torch.equal(self.seal, digest(weights_among(self.sources))):
             raise RuntimeError(
-                "A layer uses torch.utils.checkpoint, and its weights have changed inside the window, so old steps "
-                "would be recomputed with the new ones. A window needs their stored activations: drop the checkpoint."
+                "A layer uses torch.utils.checkpoint, and its weights have been updated since some steps in the window "
+                "ran. Those steps would be recomputed with the new weights, but a window needs their stored "
+                "activations, so drop the checkpoint."
             )
         outputs, given = zip(*live, strict=True)
         tables = [table for _, leaf in sources if (table := tensor_hooks_of(leaf))]
@@ -99,7 +103,7 @@ class Graph:
         return result
 
     def cut(self) -> "Graph":
-        """This graph without the sources that have a graph of their own, which it no longer holds on to."""
+        """This graph without the sources that have a graph of their own, so that it no longer keeps them alive."""
         kept = [(source, leaf) for source, leaf in self.sources if source is leaf]
         for source, leaf in self.sources:
             if source is not leaf:
@@ -113,10 +117,13 @@ def capture(
     watch: CaptureMode | None = None,
     keeper: SavedTensorPolicy | None = None,
 ) -> tuple[Nest, Graph]:
-    """``fn(*args)`` and its graph. `fn` gets copies, so it may write to them.
+    """Call ``fn(*args)`` on a private graph, and return the result and that graph.
 
-    Arguments get a gradient if they require one. Results come back as leaves, requiring one if they can pass it on.
-    With a `keeper` the graph is lasting: the weights may change before a pull.
+    `fn` gets copies of the arguments, so it may write to them. An argument gets a gradient if it requires one. The
+    result comes back as leaves, which require a gradient if the graph can pass one on.
+
+    `watch` is the mode that sees the function's torch calls. With a `keeper` the graph is lasting, which means that it
+    can still be pulled after the weights have changed.
     """
     watch = watch or CaptureMode(lasting=keeper is not None)
     saved: list[Saved] = []
@@ -184,7 +191,7 @@ def _is_custom(node: Any) -> bool:
 
 
 def held_values(graph: Graph) -> list[float]:
-    """The numbers that the backward pass reads beside the saved tensors, with digests for tensors."""
+    """The numbers that the backward pass reads besides its saved tensors. Other tensors count by their digests."""
     held: list[Any] = [graph.seal]
     seen: set[Any] = {None}
     todo: list[Any] = [tensor.grad_fn for tensor in graph.outputs]
@@ -205,7 +212,7 @@ def as_leaf(tensor: Tensor, needs_gradient: bool) -> Tensor:
 
 
 def _guarded(tensors: list[Tensor]) -> tuple[list[Tensor | None], Node | None]:
-    """Aliases of the tensors that need a gradient, behind a node that raises if an outer backward pass gets there."""
+    """Aliases of the tensors that need a gradient, and their node, which raises an error in an outer backward pass."""
     wanted = [as_leaf(tensor, True) for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
     if not wanted:
         return [None] * len(tensors), None
@@ -215,7 +222,10 @@ def _guarded(tensors: list[Tensor]) -> tuple[list[Tensor | None], Node | None]:
 
 
 def _walk(outputs: list[Tensor], guard: Node | None, watch: CaptureMode) -> tuple[list[Tensor], list[Any], bool]:
-    """The leaves under `outputs` and the nodes on the way, in a fixed order, and whether some are shared."""
+    """The leaves that `outputs` depend on, the nodes in between, and whether an earlier graph shares some of them.
+
+    The order is the same for equal graphs.
+    """
     found = {id(tensor): tensor for tensor in outputs if tensor.requires_grad and tensor.grad_fn is None}
     seen: dict[Any, None] = {guard: None, None: None}
     todo: list[Any] = [tensor.grad_fn for tensor in outputs]
@@ -238,7 +248,8 @@ def _walk(outputs: list[Tensor], guard: Node | None, watch: CaptureMode) -> tupl
         elif not watch.made(node):
             raise RuntimeError(
                 f"A tensor made earlier by {node.name()} went straight into a custom autograd Function or compiled "
-                "code, where its gradient cannot be collected. Pass it as an input, or use tensor.clone() there."
+                "code. Inside a window, memory= or framewise_loss, its gradient cannot be collected there. Pass it as "
+                "an input, or give that code tensor.clone() instead."
             )
         node.metadata[PRIVATE] = True
         todo += [parent for parent, _ in node.next_functions]
@@ -247,7 +258,7 @@ def _walk(outputs: list[Tensor], guard: Node | None, watch: CaptureMode) -> tupl
 
 @contextmanager
 def autocast_uncached() -> Iterator[None]:
-    """Autocast's cache would share one cast of a weight, and its node, between separate graphs."""
+    """Turn off autocast's cache, which would share one cast of a weight, and its node, between separate graphs."""
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

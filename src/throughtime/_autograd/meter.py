@@ -1,4 +1,4 @@
-"""Watches that take note of what a captured function computes and keeps."""
+"""Capture modes that measure what a captured function computes and keeps."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from .devices import FUSED_RNNS, fused_weights
 
 
 class HalfPrecisionMode(CaptureMode):
-    """Finds whether anything is computed in float16."""
+    """A capture mode that finds out whether anything is computed in float16."""
 
     half = False
 
@@ -27,11 +27,11 @@ class HalfPrecisionMode(CaptureMode):
         self.half |= any(tensor.dtype is torch.float16 for tensor in leaves(result))
 
     def saw_saved(self, tensor: Tensor) -> None:
-        self.half |= tensor.dtype is torch.float16  # all that compiled code shows of itself
+        self.half |= tensor.dtype is torch.float16  # compiled code shows nothing but its saved tensors
 
 
 class Meter(HalfPrecisionMode):
-    """A watch that also measures what the function keeps, and the largest tensor that it makes."""
+    """A capture mode that also measures the memory that the graph keeps, and the largest tensor that is made."""
 
     def __init__(self, lasting: bool = False) -> None:
         super().__init__(lasting)
@@ -45,7 +45,7 @@ class Meter(HalfPrecisionMode):
         self._pins: dict[int, StorageWeakRef] = {}
 
     def _address(self, tensor: Tensor) -> int:
-        """A weak reference frees the data as usual, but keeps a later storage from getting the same address."""
+        """The tensor's storage id. A weak reference keeps later storages from reusing it, and still frees the data."""
         key = address(tensor)
         if key and key not in self._pins:
             self._pins[key] = StorageWeakRef(tensor.untyped_storage())
@@ -53,14 +53,15 @@ class Meter(HalfPrecisionMode):
 
     @property
     def kept(self) -> int:
-        """The bytes that the graph keeps, beside `packed`."""
+        """The bytes that the graph keeps, apart from `packed`."""
         return self._held + sum(self._kept.values()) - self.packed
 
     @property
     def packed(self) -> int:
-        """The bytes of the copies that cuDNN has made of weights that are no single block: one a call, not a step.
+        """The bytes of the copies that cuDNN has made of weights that are not one block of memory.
 
-        Weights that were packed again and again do not count, nor those of a lasting graph, which is a single step's.
+        Such a copy is made once for each call, not for each step. Weights that were copied several times count under
+        `kept` instead, and so do those of a lasting graph, which covers a single step.
         """
         return 0 if self.lasting else sum(self._kept[min(keys)] for keys in self._packed.values() if len(keys) == 1)
 
@@ -94,7 +95,7 @@ class Meter(HalfPrecisionMode):
 
 
 class Trial(Meter):
-    """A meter for a run that is never pulled. Nothing is swapped, so what the function caches stays ordinary."""
+    """A meter for a run that is never pulled. It makes no stand-ins, so the function caches ordinary tensors."""
 
     private = False
 

@@ -1,4 +1,4 @@
-"""The modules and weights that a layer uses, whether it holds them or a function of its only refers to them."""
+"""Finds the modules and weights that a layer uses, including those that only its functions refer to."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,8 +15,8 @@ from .._torch_private import (
 
 
 class Parts(NamedTuple):
-    modules: list[nn.Module]  # each for itself, without its children
-    loose: list[Tensor]  # weights that were found outside those modules, or as well
+    modules: list[nn.Module]  # a flat list, in which children are entries of their own
+    loose: list[Tensor]  # weights that a function refers to directly; they may be in `modules` too
 
     def weights(self) -> list[Tensor]:
         own = [weight for part in self.modules for _, weight in parameters_of(part).items() if weight is not None]
@@ -40,7 +40,7 @@ def parts_of(modules: Iterable[nn.Module]) -> Parts:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether skipping the module's ``forward`` could be noticed."""
+    """Whether the module has hooks or a replaced ``forward``, so that it must really be called."""
     hooks = (
         forward_hooks_of(module)
         or forward_pre_hooks_of(module)

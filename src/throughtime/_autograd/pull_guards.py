@@ -1,4 +1,4 @@
-"""Keeps a private backward pass from leaving marks: on the hooks of weights, and on what custom Functions saved."""
+"""Keeps a private backward pass from running the hooks of weights, and from using up what custom Functions saved."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ _lock = threading.Lock()
 
 
 class _Muted:
-    """A hook that the threads in `pulling` pass by."""
+    """Wraps a hook, and skips it on the threads that are listed in `pulling`."""
 
     def __init__(self, hook: Callable[[Tensor], Any]) -> None:
         self.hook = hook
@@ -25,7 +25,11 @@ class _Muted:
 
 @contextmanager
 def muted(tables: Sequence[dict[int, Any]]) -> Iterator[None]:
-    """A pull runs a leaf's hooks. They must see the whole gradient once, in the caller's backward pass."""
+    """A block in which this thread skips the hooks in `tables`.
+
+    A weight's hook must run once, on its whole gradient, in the caller's backward pass. Otherwise every pull would run
+    it too.
+    """
     thread, slots = threading.get_ident(), []
     with _lock:
         for table in tables:
@@ -45,7 +49,7 @@ def muted(tables: Sequence[dict[int, Any]]) -> Iterator[None]:
 
 @contextmanager
 def on_copies(contexts: Sequence[Any]) -> Iterator[None]:
-    """In this block, custom Functions find copies of the attributes of their ``ctx``, which they may use up."""
+    """A block in which custom Functions get copies of the attributes of their ``ctx``, so they may modify them."""
     originals = [(vars(ctx), dict(vars(ctx))) for ctx in contexts]
     try:
         for table, original in originals:

@@ -50,7 +50,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 @dataclass(frozen=True, slots=True)
 class RngAndBuffers:
-    """What running steps moves: the random generators, and the buffers of modules in training mode."""
+    """A copy of what running steps changes: the random generators, and the buffers of modules in training mode."""
 
     random: list[Tensor]
     buffers: list[tuple[Slot, Tensor]]
@@ -59,20 +59,20 @@ class RngAndBuffers:
         return [*self.random, *(value for _, value in self.buffers)]
 
     def bytes_beyond(self, earlier: "RngAndBuffers") -> int:
-        """The memory that is not shared with the moment that this one was taken after."""
+        """The bytes that this copy does not share with an `earlier` one."""
         shared = {id(tensor) for tensor in earlier.tensors()}
         return nbytes([tensor for tensor in self.tensors() if id(tensor) not in shared])
 
 
 class ModuleContext:
-    """What steps read and leave alone: autocast, and the modules' modes and tensor attributes, as they are now."""
+    """A record of what steps read but do not change: autocast, and the modules' modes and tensor attributes."""
 
     def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
         self.roots = list(modules)
         self.modules = parts_of(self.roots).modules
         self.device = device
         self.autocast = autocast_dtype(device)
-        self.cached = parametrize_cache()  # which may end before backward
+        self.cached = parametrize_cache()  # a `parametrize.cached()` block may end before the backward pass
         self.modes = [module.training for module in self.modules]
         self.bindings: list[tuple[Slot, Tensor | None]] = [
             ((table, name), value)
@@ -93,7 +93,7 @@ class ModuleContext:
         ]
 
     def moment(self, earlier: RngAndBuffers | None = None) -> RngAndBuffers:
-        """The present moment, sharing with `earlier` whatever has not moved."""
+        """A copy of the generators and buffers as they are now. It shares whatever is unchanged with `earlier`."""
         slots = self._moving_buffers()
         old = {} if earlier is None else {(id(table), name): value for (table, name), value in earlier.buffers}
         buffers = [((table, name), _copy(table[name], old.get((id(table), name)))) for table, name in slots]
@@ -109,14 +109,17 @@ class ModuleContext:
         return [tensor for tensor in tensors if id(tensor) not in copied]
 
     def rewind(self, moment: RngAndBuffers) -> None:
-        """Go back to `moment`. Only for use inside `again`, as it replaces the buffers with copies."""
+        """Go back to `moment`. Use this only inside `again`, because it replaces the buffers with copies."""
         set_random_state(moment.random, self.device)
         for (table, name), value in moment.buffers:
             table[name] = value.clone()
 
     @contextmanager
     def again(self, moment: RngAndBuffers | None = None) -> Iterator[None]:
-        """Run a block in this setting, from `moment` or from now, and leave generators and modules as they were."""
+        """A block that runs with the recorded settings, starting from `moment` or else from now.
+
+        Afterwards the generators and modules are as they were before the block.
+        """
         present, random = ModuleContext(self.roots, self.device), random_state(self.device)
         try:
             self._install()

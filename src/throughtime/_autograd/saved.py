@@ -12,7 +12,10 @@ from .parts import parts_of
 
 
 class Saved:
-    """A tensor that autograd keeps. Saving through hooks turns off autograd's check for writes, so this has its own."""
+    """A tensor that is saved for a backward pass.
+
+    Saved-tensor hooks turn off autograd's check for in-place writes, so this class has its own.
+    """
 
     __slots__ = ("tensor", "version", "weight", "weight_layout")
 
@@ -44,7 +47,7 @@ class Saved:
 
 
 class SavedTensorPolicy:
-    """Saves tensors for graphs that outlive a change of the modules: weights by reference, buffers as copies."""
+    """How a lasting graph saves tensors: weights by reference, so that it follows updates, and buffers as copies."""
 
     def __init__(self, modules: Sequence[nn.Module] = ()) -> None:
         parts = parts_of(modules)

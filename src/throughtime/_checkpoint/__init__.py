@@ -1,1 +1,1 @@
-"""Running a call within `memory=`, by recomputing it piece by piece."""
+"""Runs a call within ``memory=``, by recomputing it piece by piece in the backward pass."""

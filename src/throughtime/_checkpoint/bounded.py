@@ -1,4 +1,4 @@
-"""Runs a layer within a memory bound, from a measure of what its steps keep."""
+"""Runs a layer within a memory limit: measures what its steps keep, and splits the call into pieces if needed."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from .recompute import Job, checkpointed
 
 
 class Budget:
-    """A bound in bytes, and the costs measured under it, so that a stream pays for one trial and not one a call."""
+    """A memory limit in bytes, with a cache of measured costs, so that a stream runs one trial and not one a call."""
 
     def __init__(self, memory: int) -> None:
         self.memory = memory
@@ -28,7 +28,8 @@ class Budget:
         return Budget, (self.memory,)
 
     def measure(self, job: Job, lasting: bool = False) -> tuple[Cost, int]:
-        refuse_transforms("A memory bound")
+        """The result of `Job.measure`, cached for jobs with the same shapes, modules and modes."""
+        refuse_transforms("A call with memory=")
         parts = parts_of(job.modules)
         key = (
             (lasting, torch.is_grad_enabled(), job.device, autocast_dtype(job.device)),
@@ -38,7 +39,7 @@ class Budget:
             *((id(part), part.training) for part in parts.modules),
             *((p.dtype, p.requires_grad) for p in parts.weights()),
         )
-        # A trial of one step counts all that is needed once as that step's, so a longer one is preferred.
+        # A trial of one step mistakes fixed costs for the cost of a step, so a cached trial of two is preferred.
         trial = (2 if (2, key) in self._costs else min(job.grid.count, 2), key)
         if trial not in self._costs:
             if len(self._costs) >= 32:
@@ -62,8 +63,8 @@ def cost_of(
     """The cost of the layer's steps, and the bytes of a checkpoint."""
     cost, checkpoint = budget.measure(job_of(layer, x, state, masks), lasting)
     if not masks.blank and not lasting:
-        # A step with a start or padding keeps copies of its state, is a call of its own, and may be evaluated
-        # twice. That shortens the pieces, but must not refuse, in mid-training, a bound that the calls before have met.
+        # A step with a sequence start or padding keeps copies of its state, is a call of its own, and may run twice.
+        # Counting that as bookkeeping shortens the pieces, but cannot make a limit fail in the middle of training.
         cost = replace(cost, bookkeeping=cost.step + 2 * cost.bookkeeping + cost.per_call)
     return cost, checkpoint
 
@@ -71,14 +72,14 @@ def cost_of(
 def run_within(
     layer: Layer, x: Nest, state: States, masks: Masks, budget: Budget | None, reserved: int = 0
 ) -> tuple[Nest, States]:
-    """`layer.run`, with the same gradient, keeping no more than the budget less `reserved` bytes."""
+    """Does what `layer.run` does, with the same gradient, within the budget minus `reserved` bytes."""
     if budget is not None:
         steps = steps_of(x)
         cost, checkpoint = cost_of(layer, x, state, masks, budget)
         cost = replace(cost, fixed=cost.fixed + reserved)
         if layer.bidirectional:
-            require(budget.memory, cost.of(steps), "a bidirectional layer, which cannot be cut in time")
-        reason = "one step and a few checkpoints" + " beside the window's history" * bool(reserved)
+            require(budget.memory, cost.of(steps), "a bidirectional layer, which cannot be run in chunks")
+        reason = "one step and a few checkpoints" + ", besides the window's stored steps" * bool(reserved)
         cut = plan(steps, cost, checkpoint if torch.is_grad_enabled() else 0, budget.memory, reason)
         if cut.length < steps:
             layer.check_pieces(masks, True)
@@ -88,6 +89,6 @@ def run_within(
 
 
 def hold(size: int) -> None:
-    """Tell an enclosing bound what a call inside it keeps out of autograd's sight."""
+    """Tell an enclosing memory limit that a call inside it keeps `size` bytes that autograd does not know of."""
     if (watch := watching()) is not None:
         watch.saw_held(size)

@@ -1,4 +1,4 @@
-"""Memory bounds, and how many steps fit in one."""
+"""Parses memory limits, and works out how many steps fit in one. There are no tensors here."""
 
 import math
 import re
@@ -15,7 +15,7 @@ _UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 
 
 def parse_memory(memory: int | float | str | None) -> int | None:
-    """A bound in bytes, from a number or from text such as ``"256MiB"``."""
+    """A memory limit in bytes, from a number or from text such as ``"256MiB"``."""
     if memory is None:
         return None
     if isinstance(memory, bool) or not isinstance(memory, str | Real):
@@ -33,7 +33,7 @@ def parse_memory(memory: int | float | str | None) -> int | None:
 
 
 def parse_count(name: str, count: int, least: int = 1) -> int:
-    """A whole number of steps or frames."""
+    """`count` as an int, after checking that it is a whole number of at least `least`."""
     if isinstance(count, bool) or not isinstance(count, Integral):
         raise TypeError(f"{name} must be a whole number, but got {count!r}.")
     if count < least:
@@ -43,9 +43,10 @@ def parse_count(name: str, count: int, least: int = 1) -> int:
 
 @dataclass(frozen=True)
 class Cost:
-    """The bytes that a piece of ``n`` steps needs: ``fixed + n * step``.
+    """The bytes that a piece of ``n`` steps needs: ``fixed + n * step + (n - 1) * bookkeeping``.
 
-    `bookkeeping` is autograd's own share of each step. It shortens pieces, but never makes a bound too small for one.
+    `bookkeeping` is what autograd's own objects take for each step. The first step is not charged for it, so it
+    shortens pieces but never raises the smallest limit that is accepted.
     """
 
     fixed: int
@@ -57,7 +58,7 @@ class Cost:
         return self.fixed + steps * self.step + (steps - 1) * self.bookkeeping
 
     def most_steps(self, memory: int) -> int:
-        """The longest piece within `memory`, or zero."""
+        """The length of the longest piece that fits in `memory`, or zero."""
         return max(0, (memory - self.fixed + self.bookkeeping) // max(1, self.step + self.bookkeeping))
 
 
@@ -70,16 +71,16 @@ class Plan:
 
 
 def require(memory: int, least: int, reason: str) -> None:
-    """Refuse a bound that is below `least`."""
+    """Raise an error if the limit `memory` is below `least`. `reason` says what those bytes are needed for."""
     if memory < least:
         raise ValueError(
-            f"The memory bound is too small: this call needs at least {least} bytes, for {reason}. "
+            f"The memory limit is too small: this call needs at least {least} bytes, for {reason}. "
             f"Pass memory={least} or more (it was {memory}), or use a smaller batch."
         )
 
 
 def plan(steps: int, cost: Cost, checkpoint: int, memory: int, reason: str) -> Plan:
-    """The cut of `steps` that recomputes least within `memory`, given the bytes of one checkpoint."""
+    """The way of splitting `steps` that recomputes least within `memory`. One checkpoint takes `checkpoint` bytes."""
     if cost.of(steps) <= memory:
         return Plan(steps, 1)
     # Fewer checkpoints than this would fit too, but the time would grow as a power of the length.
@@ -102,6 +103,6 @@ def plan(steps: int, cost: Cost, checkpoint: int, memory: int, reason: str) -> P
 
 
 def piece(index: int, steps: int, length: int) -> slice:
-    """The steps of a piece. The short one comes first, as the last piece is the one that is never recomputed."""
+    """The steps of piece `index`. The short piece comes first, because the last piece is never recomputed."""
     start = index * length - (-steps % length)
     return slice(max(start, 0), start + length)

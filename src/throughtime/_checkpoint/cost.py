@@ -1,4 +1,4 @@
-"""What a piece of steps needs, from a measured graph."""
+"""Estimates the memory that a piece of steps needs, from a measured graph."""
 
 from .._autograd.graph import Graph
 from .._autograd.meter import Meter
@@ -9,10 +9,10 @@ NODE_BYTES = 2560  # an autograd node with its tensors' headers and Python objec
 
 
 def piece_cost(graph: Graph, meter: Meter, steps: int, wary: bool = True) -> Cost:
-    """The need of pieces like this one, which had `steps` steps, with all of it put down to the steps."""
-    # Beside what is kept, a backward pass holds a few gradients of the largest size. A bound that must
-    # hold is `wary` of a fused kernel's scratch too.
+    """The cost of pieces like the measured one, which had `steps` steps. All activations count as the steps' own."""
+    # Besides the stored activations, a backward pass holds a few gradients of the largest size. For a limit that must
+    # hold, `wary` also allows for the scratch memory of a fused kernel.
     need = meter.kept + max(meter.kept * wary, 4 * meter.largest)
-    # The sum of the sources' gradients is the caller's. A piece has its own sum, and a step's share to add to it.
+    # The sources' total gradients do not count. A piece holds two more copies: its own sum, and one step's share.
     gradients = 2 * nbytes([source for source, _ in graph.sources])
     return Cost(gradients + meter.packed, -(-need // steps), len(graph.nodes) * NODE_BYTES // steps, meter.packed)

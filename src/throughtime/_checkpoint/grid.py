@@ -1,4 +1,4 @@
-"""Which entries of the leading axes make up a piece: steps, or frames of ``[time, batch]``."""
+"""Reads and writes the pieces of a tensor. A piece is a range of steps, or of the frames of ``[time, batch]``."""
 
 import math
 from dataclasses import dataclass, field
@@ -18,7 +18,10 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 @dataclass(frozen=True)
 class Grid:
-    """Pieces are gathered by index, as flattening a transposed or memory-mapped input would copy all of it."""
+    """The leading axes that are split into pieces.
+
+    Pieces are gathered by index, because flattening a transposed or memory-mapped input would copy all of it.
+    """
 
     shape: tuple[int, ...]
     chosen: Tensor | None = None  # the flat positions that count, on the CPU; None for all
@@ -29,7 +32,10 @@ class Grid:
         return math.prod(self.shape) if self.chosen is None else len(self.chosen)
 
     def at(self, piece: slice, device: torch.device = _HOST) -> Any:
-        """The index of a piece in a tensor on `device`. One on the host would make each use wait for the device."""
+        """The index of a piece, for a tensor on `device`.
+
+        An index on the CPU would make each use wait for the device.
+        """
         if self.chosen is None and len(self.shape) == 1:
             return piece
         if self.chosen is None:
@@ -51,7 +57,7 @@ class Grid:
 
 
 class Joined:
-    """A nest over a whole grid, written piece by piece so that it never exists twice."""
+    """Assembles a result over the whole grid, piece by piece, so that it never takes twice its memory."""
 
     def __init__(self, grid: Grid) -> None:
         self.grid = grid
@@ -66,8 +72,8 @@ class Joined:
         def put(whole: Tensor, leaf: Tensor) -> None:
             if leaf.shape != (piece.stop - piece.start, *whole.shape[len(axes) :]):
                 raise ValueError(
-                    f"Got {describe(part)} for a piece of {piece.stop - piece.start}. Every output needs one entry for "
-                    "each step or frame, on its first axis, and the same shape otherwise."
+                    f"Got {describe(part)} for a chunk of {piece.stop - piece.start}. Every output needs one entry for "
+                    "each step or frame on its first axis, and its other sizes must be the same in every chunk."
                 )
             _signed(whole)[self.grid.at(piece, whole.device)] = _signed(leaf.detach().to(whole.dtype))
 

@@ -69,7 +69,10 @@ def run_piece_checks(watch: CaptureMode, graph: Graph) -> None:
 
 @dataclass(frozen=True)
 class Job:
-    """Steps or frames to run. `x` may lie on another device, or in a file; one piece at a time is brought over."""
+    """The steps or frames to run.
+
+    `x` may be on another device or in a file: one piece at a time is moved to `device`.
+    """
 
     advance: Advance
     x: Nest
@@ -77,7 +80,7 @@ class Job:
     grid: Grid
     modules: Sequence[nn.Module]
     device: torch.device
-    what: str
+    what: str  # what error messages call this job
     context: Nest = None  # what `advance` gives every step; its size changes the cost
     initial: Nest = None  # the state that `advance` gives a row at a sequence start
 
@@ -92,14 +95,14 @@ class Job:
         return Piece(x, y, state, graph, hooks)
 
     def measure(self, lasting: bool = False) -> tuple[Cost, int]:
-        """The cost of a piece and the bytes of a checkpoint, from a trial of two steps that leaves no mark."""
+        """The cost of a piece and the bytes of a checkpoint, from a trial of two steps whose effects are undone."""
         steps = min(2, self.grid.count)
         setting, meter = ModuleContext(self.modules, self.device), Trial(lasting)
         with python_restored(*with_state(self.modules), tallies=False) as python, setting.again():
             if python.iterates:
                 raise ValueError(
-                    f"A layer of {self.what} takes values from an iterator, which cannot be rewound. "
-                    "Pass those values as an input, or drop the bound."
+                    f"A layer of {self.what} takes values from an iterator, which cannot be rewound to recompute its "
+                    "steps. Pass those values as an input, or run without memory=."
                 )
             before = setting.moment()
             _, _, state, graph, _ = self.run(slice(0, steps), self.state, meter)
@@ -110,7 +113,7 @@ class Job:
 
 
 def checkpointed(job: Job, plan: Plan) -> tuple[Nest, Nest]:
-    """The output and last state of all the job's steps."""
+    """Run all the job's steps in the pieces of `plan`, and return the output and the last state."""
     if torch.is_grad_enabled():
         return _Run(job, plan).forward()
     y, state = Joined(job.grid), job.state
@@ -122,6 +125,8 @@ def checkpointed(job: Job, plan: Plan) -> tuple[Nest, Nest]:
 
 
 class _Run:
+    """One call in pieces, with its checkpoints. It lives until the graph of its result is freed."""
+
     def __init__(self, job: Job, plan: Plan) -> None:
         self.job, self.plan = job, plan
         self.steps = job.grid.count
@@ -164,6 +169,7 @@ class _Run:
         return refill(result, attach(leaves(result), [*inputs, *self.sources], self.backward, job.what))
 
     def keep(self, index: int, state: Nest, earlier: RngAndBuffers | None) -> RngAndBuffers:
+        """Store a checkpoint of the `state` before piece `index`."""
         moment = self.setting.moment(earlier)
         # A state may be a view of a whole piece's output, which a checkpoint must not hold on to.
         self.checkpoints[index] = (
@@ -200,6 +206,7 @@ class _Run:
         return [*dx.wholes, *dstate, *into.of(self.sources)]
 
     def recompute(self, sweep: Sweep) -> Piece:
+        """Run from the sweep's checkpoint through its target piece, storing the checkpoints that it asks for."""
         state, moment, values = self.checkpoints[sweep.start]
         # Gradients are on for every piece, because kernels may round differently without them.
         with self.python.as_in_forward(), torch.enable_grad():

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 
 class Sweep(NamedTuple):
-    """Run from the checkpoint before piece `start` through piece `target`, then reverse `target`."""
+    """Run from the checkpoint before piece `start` through piece `target`, then run the backward pass of `target`."""
 
     start: int
     keep: frozenset[int]  # the pieces on the way whose entering state becomes a checkpoint
@@ -38,7 +38,10 @@ def _stride(pieces: int, slots: int) -> int:
 
 
 def sweeps(pieces: int, slots: int) -> Iterator[Sweep]:
-    """The sweeps that reverse all pieces, last piece first. A piece's checkpoint is dropped when it is reversed."""
+    """The sweeps for the backward pass of all pieces, the last piece first.
+
+    A checkpoint is dropped once its piece is done.
+    """
     held = [0]
     for target in reversed(range(pieces)):
         start = position = held[-1]

@@ -1,1 +1,1 @@
-"""What windows, memory bounds and engines share: `Layer`, `Trace` and the masks."""
+"""What windows, memory limits and engines share: `Layer`, `Trace`, the masks, and checks of the user's input."""

@@ -1,4 +1,4 @@
-"""A call's context, as a window's history keeps it: one copy, which all steps of the call share."""
+"""How a window's history keeps a call's ``context``: as one copy, which all steps of the call share."""
 
 import torch
 from torch import Tensor
@@ -11,10 +11,10 @@ from .masks import replace_nonfinite
 
 
 def with_own_context(layer: Layer) -> Layer:
-    """The layer with a copy of its context, as the caller may write to theirs. Gradients pass through the copy.
+    """The layer with a copy of its context, because the caller may write to theirs. Gradients pass through the copy.
 
-    A copy that is made on a private graph would be out of a later call's reach. So a call that runs in pieces makes
-    its copy beforehand, and the pieces make none.
+    Inside a capture this makes no copy, because a later call could not reach one on a private graph. A call that runs
+    in pieces therefore makes its copy before the first piece.
     """
     if layer.context is None or watching() is not None:
         return layer
@@ -38,7 +38,7 @@ def export_context(held: Nest) -> Nest:
 
 
 def with_exported_context(layer: Layer, exported: Nest) -> Layer:
-    """The layer as it was in the call that had this context."""
+    """The layer with a context that `export_context` saved."""
     if exported is None:
         return layer
     context = moved(exported[0], layer.device)

@@ -1,4 +1,4 @@
-"""A sliding window's gradient by its definition: one backward pass for each output."""
+"""The gradient of `Sliding`, computed as it is defined: with one backward pass for each output."""
 
 from collections.abc import Sequence
 
@@ -12,10 +12,13 @@ from .layer import Pull, Trace
 def pull_each_output(
     trace: Trace, dy: Cotangents, dstate: Sequence[Cotangents], window: int, need_dx: bool, into: Gradients
 ) -> Pull:
-    """As `Trace.pull`, for a backward pass that is not linear. The last state's cotangent goes with the last output."""
+    """Does what `Trace.pull` does with a window, for a backward pass that is not linear.
+
+    The cotangent of the last state is pulled together with that of the last output.
+    """
     given = [part.reshape(len(part), -1).ne(0).any(1).cpu() for part in dy if part is not None]
     used = torch.stack(given).any(0).tolist() if given else [False]
-    # An output that the loss ignores has no backward pass, which for a hook that normalises would divide 0 by 0.
+    # Outputs that the loss ignores are skipped. A hook that normalises their zero gradient would divide 0 by 0.
     used[-1] = used[-1] or not any(used) or any(part is not None for own in dstate for part in own)
     dx: list[Tensor | None] = []
     entering: list[Cotangents] | None = None

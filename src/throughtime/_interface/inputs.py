@@ -1,4 +1,4 @@
-"""Checks of what users pass in: inputs, masks and rows."""
+"""Checks and converts what users pass in: inputs, masks, lengths and rows."""
 
 from collections import Counter
 from typing import Any
@@ -14,7 +14,7 @@ def leading_shape(x: Nest, axes: int, name: str, layout: str) -> tuple[int, ...]
     """The first `axes` sizes, which all tensors of `x` must share."""
     tensors = leaves(x)
     if not tensors:
-        raise TypeError(f"{name} must be a tensor or a nest of tensors, but got {type(x).__name__}.")
+        raise TypeError(f"{name} must be a tensor, or tuples, lists or dicts of tensors, but got {type(x).__name__}.")
     shape = tuple(tensors[0].shape[:axes])
     if len(shape) < axes or any(tensor.shape[:axes] != shape for tensor in tensors[1:]):
         raise ValueError(f"Every tensor of {name} must be {layout}, with the same sizes there, but got {describe(x)}.")
@@ -22,7 +22,7 @@ def leading_shape(x: Nest, axes: int, name: str, layout: str) -> tuple[int, ...]
 
 
 def as_mask(value: Any, shape: tuple[int, ...], name: str, layout: str) -> Tensor:
-    """A bool tensor of our own on the CPU, from bools or from zeros and ones."""
+    """A new bool tensor on the CPU, from bools or from zeros and ones."""
     mask = torch.as_tensor(value, device="cpu").detach()
     if mask.shape != shape:
         raise ValueError(f"{name} must be {layout}, here {list(shape)}, but got shape {list(mask.shape)}.")
@@ -45,7 +45,7 @@ def as_lengths(value: Any, steps: int, batch: int) -> Tensor:
     if (wrong := (whole != lengths) | (whole < 0) | (whole > steps)).any():
         raise ValueError(
             f"lengths must be whole numbers from 0 to {steps}, the steps of this call, but has "
-            f"{lengths[wrong][0].item()}. For a piece of longer sequences, pass (lengths - done).clamp(0, {steps})."
+            f"{lengths[wrong][0].item()}. For a chunk of longer sequences, pass (lengths - done).clamp(0, {steps})."
         )
     return whole
 
@@ -76,10 +76,10 @@ def as_ids(value: Any, batch: int, repeats: bool = False) -> list[int]:
             raise TypeError(f"rows must be a whole number for each row of the input, or a bool mask, not {value!r}.")
         ids = (np.flatnonzero(given) if given.dtype.kind == "b" else given).tolist()
     if len(ids) != batch or not batch:
-        raise ValueError(f"rows names {len(ids)} streams, but the input has {batch} rows. Pass those streams' inputs.")
+        raise ValueError(f"rows names {len(ids)} streams, but the input has {batch} rows. Pass one row for each.")
     if min(ids) < 0:
-        raise ValueError(f"rows counts streams from 0, but has {min(ids)}.")
+        raise ValueError(f"Streams are numbered from 0, but rows has {min(ids)}.")
     if not repeats and len(set(ids)) < batch:
         twice = next(row for row, count in Counter(ids).items() if count > 1)
-        raise ValueError(f"rows has {twice} more than once. A stream takes its steps one after another, in two calls.")
+        raise ValueError(f"rows has {twice} more than once. Pass two steps of one stream in two separate calls.")
     return ids

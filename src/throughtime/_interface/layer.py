@@ -1,4 +1,4 @@
-"""The interface at which windows, budgets and backends meet."""
+"""`Layer` and `Trace`: the interface between windows and memory limits above, and the kinds of layer below."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -19,19 +19,20 @@ States = list[Nest]  # one entry for each of the user's layers
 
 
 Step = Callable[[Nest, Nest], tuple[Nest, Nest]]  # of one of the user's layers: (x_t, state) -> (y_t, state)
-# Takes a step, and starts sequences: (the step, the first state for an x_t or None, x_t, the state, its batch axes).
+# Runs a `Step`, and handles the rows that begin a new sequence. Its arguments are the step, a function from x_t to the
+# initial state (which returns None if only the step knows it), x_t, the state, and the state's batch axes.
 Begin = Callable[[Step, Callable[[Nest], Nest], Nest, Nest, Dims], tuple[Nest, Nest]]
 
 
 class Settings(NamedTuple):
-    """What the choice of an engine goes by."""
+    """What the choice of an engine depends on."""
 
     backend: str
     steps: int  # of the user's whole call, so that all its pieces get the same engine
 
 
 class Use(Enum):
-    """How a call takes a layer's steps."""
+    """How a call runs a layer's steps. `explain` needs this, because it affects the choice of an engine."""
 
     RUN = "under autograd"
     RECORDED = "onto a window's trace"
@@ -49,25 +50,26 @@ KERNEL, OPERATIONS, LOOP = "fused kernel", "torch operations", "Python loop"
 
 
 class StepForm(NamedTuple):
-    """What a layer's `step` depends on, so that it need be compiled only once."""
+    """Everything that a layer's `step` depends on. A compiled program is reused for as long as this stays the same."""
 
-    key: Hashable  # all but the next two
-    tensors: list[Tensor]  # weights that may be others at each call
+    key: Hashable  # whatever `tensors` and `cells` do not cover
+    tensors: list[Tensor]  # weights, which may be different tensors at each call
     cells: list[nn.Module]  # the user's code, which may read anything that it can reach
     stateful: list[bool]  # for each of the user's layers
 
 
 class Pull(NamedTuple):
-    """What reaches the inputs of a trace."""
+    """The result of `Trace.pull`: the gradients of the trace's input and of its first state."""
 
     dx: Cotangents  # for each tensor of the input, over all steps of the trace
     dstate: list[Cotangents]  # for each of the user's layers, and each tensor of the state that entered the trace
 
 
 class Trace(ABC):
-    """Consecutive steps with their activations, through which cotangents can be pulled any number of times.
+    """Consecutive steps with their stored activations, through which cotangents can be pulled any number of times.
 
-    A trace is a value: appending to it or shortening it gives a new one. It reads the weights as they are when pulled.
+    A trace is an immutable value: appending to it or shortening it gives a new one. A pull uses the stored activations,
+    and the weights as they are at the time of the pull.
     """
 
     steps: int
@@ -83,45 +85,46 @@ class Trace(ABC):
 
     @abstractmethod
     def before(self, steps: int) -> Self:
-        """Without the newest `steps` steps."""
+        """The trace without its newest `steps` steps."""
 
     def kept(self, steps: int) -> Self:
-        """As `last`, for a history: it holds on to little more memory than these steps need."""
+        """Like `last`, but for keeping as history: the result holds little more memory than these steps need."""
         return self.last(steps)
 
     @abstractmethod
     def sources(self) -> list[Tensor]:
-        """The tensors, beside inputs and states, that the steps depend on and that need a gradient."""
+        """The tensors other than inputs and states that the steps depend on, and that need a gradient."""
 
     @abstractmethod
     def pull(
         self, dy: Cotangents, dstate: Sequence[Cotangents], window: int | None, need_dx: bool, into: Gradients
     ) -> Pull:
-        """Pull back cotangents of the last few outputs and of the last state, adding the sources' share to `into`.
+        """Pull back the cotangents of the last few outputs and of the last state.
 
-        With a `window`, each cotangent goes back through exactly that many steps.
+        The gradients of the sources are added to `into`. With a `window`, each output's cotangent goes back through
+        exactly that many steps. Without one, it goes through the whole trace.
         """
 
     @abstractmethod
     def scrub(self) -> None:
-        """Make the activations finite, so that a NaN behind a start cannot meet the zero cotangent there."""
+        """Replace NaN and inf in the activations. The cotangent before a sequence start is zero, but 0 × NaN is NaN."""
 
     @abstractmethod
     def export(self) -> Nest:
         """A copy in plain tensors, which `Layer.adopt` turns back into a trace."""
 
     def cut(self) -> Self:
-        """The trace as a later segment sees it: sources that had a graph of their own are gone with that graph."""
+        """The trace for a later segment, without the sources that had a graph of their own, which is now freed."""
         return self
 
 
 class Layer(ABC):
-    """One or more of the user's layers, bound for one call. Tensors are ``[time, batch, ...]``."""
+    """One or more of the user's layers, prepared for one call. Inputs and outputs are ``[time, batch, ...]``."""
 
     stateful = True
     bidirectional = False
-    settings: Settings | None = None  # for a layer that has engines to choose from
-    owns_state = False  # whether it never writes to a state, and returns one that shares no memory
+    settings: Settings | None = None  # set if the layer has engines to choose from
+    owns_state = False  # true if it never writes to the state that it gets, and returns one in new memory
     draws = False  # whether it is known to draw random numbers, which a program would draw in another order
     context: Nest = None  # what its cells get at every step of the call, if any of them takes that
 
@@ -139,7 +142,7 @@ class Layer(ABC):
         """Run the steps under autograd. A state of None starts a sequence."""
 
     def run_all(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
-        """As `run`, with every step's state stacked on a new leading axis."""
+        """Like `run`, but returns the state after every step, stacked on a new first axis."""
         if not self.stateful:
             return self.run(x, state, masks)
         self.check_pieces(masks, steps_of(x) > 1)
@@ -155,7 +158,7 @@ class Layer(ABC):
         return self
 
     def choices(self, x: Nest, state: States, use: Use) -> list[Choice]:
-        """For each of the user's layers. This may run steps."""
+        """What would run each of the user's layers, for `explain`. Finding out may run steps."""
         return [Choice(OPERATIONS, "its own forward takes all the steps at once")] * len(self.modules)
 
     def step_form(self) -> StepForm | None:
@@ -167,11 +170,11 @@ class Layer(ABC):
         raise NotImplementedError
 
     def split(self, sliding: bool) -> "tuple[Layer | None, Layer | None]":
-        """The part that a window must record, and the stateless layers after it, which plain autograd serves."""
+        """Two parts: the layers that a window must record, and the stateless ones after them, which it need not."""
         return (self.for_recording(sliding), None) if self.stateful else (None, self)
 
     def for_recording(self, sliding: bool) -> "Layer":
-        """The form in which a window records all of this layer, where no other layer must step back with it."""
+        """This layer in the form that a window records, if no other layer has to step back together with it."""
         return self
 
     @abstractmethod
@@ -185,23 +188,23 @@ class Layer(ABC):
 
     @abstractmethod
     def adopt(self, exported: Nest, need_dx: bool) -> Trace:
-        """The trace that `Trace.export` gave, over this layer's weights."""
+        """Rebuild a trace from the result of `Trace.export`, with this layer's weights."""
 
     def signature(self) -> tuple[Any, ...]:
-        """What a trace takes for granted. When it changes, history is exported and adopted anew."""
+        """What a trace assumes about this layer. When it changes, the history is exported and adopted anew."""
         tensors = [*parts_of(self.modules).weights(), *leaves(self.initial)]
         return type(self), *((id(tensor), tensor.requires_grad, tensor.dtype, tensor.device) for tensor in tensors)
 
     def check_state(self, state: States, batch: int, name: str) -> None:  # noqa: B027
-        """Refuse a state whose form is known to be wrong."""
+        """Raise an error if the state is known to have the wrong form. `name` is what the message calls it."""
 
     def check_pieces(self, masks: Masks, in_time: bool) -> None:
-        """Refuse a module that mixes rows, where the masks or a cut in time would change its answer."""
+        """Raise an error if a module mixes rows, and the masks or (with `in_time`) a split in time would affect it."""
         if masks.real is not None or in_time:
-            refuse_mixing(self.modules, "padding" if masks.real is not None else "running a call in pieces")
+            refuse_mixing(self.modules, "padding" if masks.real is not None else "running a call in chunks")
 
     def map_rows(self, fn: Callable[..., Any], state: States, *others: States) -> States:
-        """``fn(batch axis, tensor, *others)`` for each tensor of a state. One that has no batch stays as it is."""
+        """Apply ``fn(batch axis, tensor, *others)`` to each tensor of a state. Those without a batch axis are kept."""
         return [map_axes(fn, *each) for each in zip(self.batch_dims, state, *others, strict=True)]
 
 
@@ -222,7 +225,7 @@ def take(x: Nest, steps: slice) -> Nest:
 
 
 def pieces_of(x: Nest, sizes: Sequence[int]) -> list[Nest]:
-    """Consecutive pieces. The backward pass of slices would fill a whole-length tensor for each."""
+    """`x` split in time. This uses ``split``, because the backward pass of each slice would fill a whole tensor."""
     return _transpose(x, lambda leaf: leaf.split(list(sizes)))
 
 
@@ -242,7 +245,7 @@ def _transpose(x: Nest, cut: Callable[[Tensor], Sequence[Tensor]]) -> list[Nest]
 
 
 def device_of(modules: Iterable[nn.Module]) -> torch.device | None:
-    """Where the first weight lives."""
+    """The device of the first weight, or None if there is no weight."""
     for module in modules:  # `parameters()` costs as much as a small step
         for _, weight in parameters_of(module).items():
             if weight is not None:
@@ -254,6 +257,7 @@ def device_of(modules: Iterable[nn.Module]) -> torch.device | None:
 
 def foreign_history() -> ValueError:
     return ValueError(
-        "The window's history was recorded by other layers than these: a layer was swapped, or a stock layer gained or "
-        "lost a hook or parametrization. Call reset(); a Stateful can also keep its state: rnn.state = rnn.state."
+        "The window's stored steps were recorded by other layers than these: a layer was replaced, or a built-in layer "
+        "gained or lost a hook or parametrization. Call reset(). To keep the state of a Stateful and drop only the "
+        "stored steps, assign rnn.state = rnn.state."
     )

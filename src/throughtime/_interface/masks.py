@@ -36,12 +36,15 @@ class Masks:
         return self.starts is None and self.real is None
 
     def folded(self) -> "Masks":
-        """All steps as the rows of a single one."""
+        """The masks for running all steps as the rows of one large step."""
         starts, real = (None if mask is None else mask.reshape(1, -1) for mask in (self.starts, self.real))
         return Masks(starts, real, self.offset)
 
     def stretches(self, steps: int) -> Iterator[tuple[slice, Tensor | None, Tensor | None]]:
-        """Runs of steps with no start inside and the same real rows: (steps, rows that start, rows that are real)."""
+        """Split the steps into runs that have no sequence start after their first step, and no change of padding.
+
+        Yields each run's steps, the mask of the rows that start at its first step, and the mask of its real rows.
+        """
         if self.blank:
             yield slice(0, steps), None, None
             return
@@ -67,13 +70,14 @@ def along(mask: Tensor, like: Tensor, dim: int) -> Tensor:
     if like.ndim <= dim or like.shape[dim : dim + mask.ndim] != mask.shape:
         raise ValueError(
             f"Expected {mask.shape[-1]} rows on axis {dim + mask.ndim - 1} of a tensor of shape {list(like.shape)}. "
-            "Every tensor in a layer's state and output needs a batch axis; batch_dim= says where a state has it."
+            "Every tensor in a layer's state and output needs a batch axis. If a state has it elsewhere, give the "
+            "wrapper batch_dim=."
         )
     return upload(mask, like.device).view(*mask.shape, *[1] * (like.ndim - dim - mask.ndim))
 
 
 def masked(tensor: Tensor, mask: Tensor, dim: int = 0) -> Tensor:
-    """``tensor[mask]`` on the axes from `dim` on. That would wait for a device, to learn the size of its result."""
+    """``tensor[mask]`` on the axes from `dim` on, but without waiting for a device to learn the result's size."""
     flat = tensor.flatten(dim, dim + mask.ndim - 1)
     return flat.clone() if mask.all() else flat.index_select(dim, upload(mask.flatten().nonzero()[:, 0], tensor.device))
 
@@ -95,9 +99,9 @@ def select(rows: Tensor, chosen: Nest, other: Nest, dim: Dims) -> Nest:
     shapes = [leaf.shape for leaf in leaves(chosen)] == [leaf.shape for leaf in leaves(other)]
     if not shapes or constants(chosen) != constants(other):
         raise ValueError(
-            f"Cannot take some rows from {describe(chosen)} and the rest from {describe(other)}. With starts or "
-            "lengths, a state must keep its form and shapes, and all that changes in it must be a tensor with a "
-            "batch axis."
+            f"Cannot take some rows from {describe(chosen)} and the rest from {describe(other)}. With starts= or "
+            "lengths=, a state must keep its form and shapes, and every part of it that changes must be a tensor "
+            "with a batch axis."
         )
     return tree_map(lambda rest, leaf: torch.where(where(rest), leaf, rest), other, chosen)
 
@@ -116,5 +120,5 @@ def fill(rows: Tensor, nest: Nest, dims: Dims) -> Nest:
 
 
 def replace_nonfinite(tensor: Tensor) -> Tensor:
-    """A stand-in that is safe to divide by, square and exponentiate the negative of."""
+    """`tensor` with NaN and inf replaced by ordinary values, which a backward pass can safely divide by or square."""
     return tensor.nan_to_num(0.5, 1e4, -1e4)

@@ -1,4 +1,7 @@
-"""Refuses modules that mix rows where pieces, padding or batched lags would change their answer."""
+"""Raises errors for modules that mix the rows of a batch, such as BatchNorm in training mode.
+
+Padding, running a call in pieces, and running many steps as rows would all change the result of such a module.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,7 +16,7 @@ from .._torch_private import BatchNorm
 
 
 def mixer(modules: Iterable[nn.Module]) -> str | None:
-    """The name of a part that mixes rows, if there is one."""
+    """The name of a submodule that mixes rows, or None if there is none."""
     for module in modules:
         for part in module.modules():
             name = part.original_name if isinstance(part, torch.jit.ScriptModule) else type(part).__name__
@@ -51,9 +54,10 @@ def mixing_error(name: str, cause: str) -> ValueError:
 
 
 class Unmixed(TorchFunctionMode):
-    """A block that finds what `refuse_mixing` cannot: functional calls, and modules that a function only refers to.
+    """A block that catches the mixing that `refuse_mixing` cannot see: functional calls, and modules in closures.
 
-    Such a module counts a batch before it normalises, and is stopped there, so that a refused call leaves no mark.
+    A BatchNorm module counts the batch before it normalises. It is stopped there, so that its statistics stay
+    unchanged.
     """
 
     def __init__(self, cause: str, modules: Sequence[nn.Module]) -> None:

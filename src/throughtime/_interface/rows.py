@@ -1,4 +1,4 @@
-"""Starts and padding around a recurrent function that knows nothing of them."""
+"""Adds sequence starts and padding to a recurrent function that knows nothing of them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,15 +12,18 @@ from .masks import Masks, fill, select
 
 
 class Rows(NamedTuple):
-    """A function ``(x, state) -> (y, state)`` that always runs on all rows, as it may close over some of its own."""
+    """Wraps a function ``(x, state) -> (y, state)``.
+
+    The function always gets all rows, because it may close over tensors that have a batch axis.
+    """
 
     call: Callable[[Nest, Nest], tuple[Nest, Nest]]
-    first: Callable[[Nest], Nest]  # the start state for an input, or None if only `call` knows it
-    state_dim: Dims  # the batch axes
+    first: Callable[[Nest], Nest]  # gives the initial state for an input, or None if only `call` knows it
+    state_dim: Dims  # the batch axes of the state
     input_dim: int
 
     def run(self, x: Nest, state: Nest, new: Tensor | None, real: Tensor | None) -> tuple[Nest, Nest]:
-        """Start the rows `new` afresh, and pass over those outside `real`."""
+        """One call, in which the rows in `new` begin a sequence and the rows outside `real` are padding."""
         if real is not None:
             x = fill(real, x, self.input_dim)
         if state is None:
@@ -36,7 +39,7 @@ class Rows(NamedTuple):
         return select(real, y, None, self.input_dim), select(~real, state, after, self.state_dim)
 
     def _both(self, x: Nest, state: Nest, new: Tensor, going: Tensor) -> tuple[Nest, Nest]:
-        """What a state of None means is the function's secret, so the rows that start get a call of their own."""
+        """Only the function knows its initial state, so call it a second time, with None, for the rows that start."""
         if not going.any() and (new.all() or None not in axes_of(self.state_dim, state)):
             return self.call(x, None)
         y, after = self.call(tree_map(Tensor.clone, x), fill(going, state, self.state_dim))
@@ -44,7 +47,7 @@ class Rows(NamedTuple):
         return select(new, new_y, y, self.input_dim), select(new, new_after, after, self.state_dim)
 
     def over(self, x: Nest, state: Nest, masks: Masks) -> tuple[Nest, Nest]:
-        """For a function of many steps: one call for each stretch."""
+        """For a function of many steps: call it once for each of `Masks.stretches`."""
         if masks.blank:
             return self.run(x, state, None, None)
         stretches = list(masks.stretches(steps_of(x)))
@@ -57,5 +60,5 @@ class Rows(NamedTuple):
 
 
 def widened(initial: Nest, batch: int, dims: Dims) -> Nest:
-    """A start state of one row, repeated."""
+    """An initial state of one row, repeated for `batch` rows."""
     return map_axes(lambda dim, leaf: leaf.repeat([batch if i == dim else 1 for i in range(leaf.ndim)]), dims, initial)

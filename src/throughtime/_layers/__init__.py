@@ -1,1 +1,1 @@
-"""One interface over stock, wrapped and fused layers: run some steps, pull a cotangent back through them."""
+"""Turns the user's modules into `Layer` objects, which can run steps and pull cotangents back through them."""

@@ -18,7 +18,10 @@ class TakesBareKeys(nn.Module):
 
 
 def rename_bare_keys(wrapper: nn.Module, name: str, state_dict: dict[str, Any], prefix: str) -> None:
-    """Put `name`, the wrapper's child, into those keys under `prefix` that lack it. Torch hands hooks a copy."""
+    """Insert `name`, the wrapper's child, into the keys under `prefix` that lack it.
+
+    This changes `state_dict` in place, which is safe because torch passes a copy.
+    """
     if (inner := children_of(wrapper).get(name)) is None:
         return
     while isinstance(inner, TakesBareKeys) and (child := children_of(inner).get(inner._wrapped)) is not None:

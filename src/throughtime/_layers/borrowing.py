@@ -10,12 +10,12 @@ from .bare_keys import TakesBareKeys
 
 
 class Wrapper(Borrower, TakesBareKeys):
-    """Calls the user's `module`, and maybe an `init` and an `output`. Each may be any callable."""
+    """The base class of our wrappers. Its `module`, and its `init` and `output` if any, may be any callables."""
 
     def borrowed(self) -> Parts:
-        held = self.__dict__  # where torch leaves what is no module
+        held = self.__dict__  # torch keeps callables that are not modules here
         functions = [held.get("module"), held.get("init"), held.get("output")]
-        found = held.get("_search")  # the last one stands until something that it passed has changed
+        found = held.get("_search")  # the last search is reused until something that it visited has changed
         if found is None or found[0] != functions or not found[1].holds():
             state = PythonState(*functions)
             weights = [tensor for tensor in state.tensors if isinstance(tensor, nn.Parameter)]

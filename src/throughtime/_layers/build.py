@@ -1,4 +1,4 @@
-"""From the user's modules to a `Layer`. This is done for every call, as hooks and weights may change between calls."""
+"""Turns the user's modules into a `Layer`."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ def check_backend(backend: str) -> None:
 
 
 def layout_of(modules: Sequence[nn.Module], batch_first: bool | None) -> bool:
-    """Whether tensors are batch first."""
+    """Whether tensors are batch first. The layers' own flags and the call's must agree."""
     flags = {
         bool(module.batch_first): type(module).__name__
         for module in opened(modules)
@@ -50,7 +50,11 @@ def layout_of(modules: Sequence[nn.Module], batch_first: bool | None) -> bool:
 
 
 def build(modules: Sequence[nn.Module], initial: States, backend: str, steps: int, context: Nest = None) -> Layer:
-    """`context` is the user's argument as it came. Without one the layer serves for all but taking steps."""
+    """The layers as one `Layer`, for a call of `steps` steps.
+
+    `context` is the user's argument. If the cells take one and it is missing, the layer can do everything except run
+    steps.
+    """
     stages = _stages(modules, initial, backend, steps)
     if backend in INSISTING:
         _check_kernels(list(_innermost(stages)), backend)
@@ -64,7 +68,8 @@ def _checked(context: Nest, modules: Sequence[nn.Module], device: torch.device |
     context = as_tensors(context, math.inf)
     if not leaves(context) or not is_plain(context):
         raise TypeError(
-            f"context must be a tensor or a nest of tensors, each [batch, ...], but got {describe(context)}."
+            f"context must be a tensor or a nest of tensors (tuples, lists or dicts), each [batch, ...], but got "
+            f"{describe(context)}."
         )
     return moved(context, device)
 
@@ -127,7 +132,7 @@ def _merged(below: Layer, above: Layer) -> Layer | None:
 
 
 def _needs_program(stage: Layer, backend: str) -> bool:
-    """Whether the user asked for it, or the stage is a stock layer that no hand-written kernel runs."""
+    """Whether the stage is a cell with ``compile=True``, or a built-in layer that no hand-written kernel runs."""
     if isinstance(stage, Stock):
         return (
             stage.stack.shape.kind not in ("LSTM", "GRU")
@@ -144,13 +149,13 @@ def _programmed(stage: Layer, settings: Settings) -> Layer:
 
 
 def _check_kernels(stages: Sequence[Layer], backend: str) -> None:
-    """Wrapped layers may stand beside stock ones, but asking for the kernels must not pass with none in use."""
+    """The user asked for kernels. Raise an error if no layer can use them, or if a built-in layer cannot."""
     stock = [module for stage in stages for module in stage.modules if isinstance(module, Module)]
     compiled = any(isinstance(stage, ProgramLayer) for stage in stages)
     if not (stock or compiled) or any(is_hooked(module) or weights_of(module) is None for module in stock):
         raise ValueError(
-            f"The {backend} kernels cannot serve here: they run stock layers that have no hooks or parametrizations, "
-            'and cells with compile=True. Use backend="auto".'
+            f"The {backend} kernels cannot serve here: they run only nn.LSTM, nn.GRU, nn.RNN and their cells, without "
+            'hooks or parametrizations, and cells with compile=True. Use backend="auto".'
         )
     if all_stock_as_programs(backend) and any(isinstance(stage, Bidirectional) for stage in stages):
         raise ValueError(f'The {backend} kernels cannot serve here: a layer is bidirectional. Use backend="auto".')

@@ -1,4 +1,4 @@
-"""Layers one after another."""
+"""Several layers in a row, as one `Layer`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,7 +27,11 @@ def _as_program(stages: Sequence[Layer]) -> Layer:
 
 
 class Chain(AutogradLayer):
-    """Each stage takes all the steps before the next one does. A window records the chain as a whole."""
+    """Layers in a row, called stages.
+
+    Each stage runs all the steps before the next stage begins. A window records a `Chain` on one private graph.
+    `Staged` is the form that keeps a trace for each stage.
+    """
 
     def __init__(self, stages: Sequence[Layer], joins: bool = True) -> None:
         super().__init__(
@@ -51,7 +55,7 @@ class Chain(AutogradLayer):
 
     @property
     def _together(self) -> Sequence[Layer]:
-        """The stages, with each run of neighbours that are compiled, or small and stateless, as one program."""
+        """The stages, with neighbours joined into one program where they are compiled, or small and stateless."""
         if not self._joins or not any(isinstance(stage, ProgramLayer) for stage in self.stages):
             return self.stages
         runs: list[list[Layer]] = []
@@ -116,7 +120,7 @@ class Chain(AutogradLayer):
         first, end = stateful[0], stateful[-1] + 1
         stages = list(self.stages[:end])
         if sliding and len(stateful) > 1:
-            # A cotangent's age carries over from one layer to the one below, so these must step back together.
+            # A cotangent keeps its lag when it passes to the layer below, so these layers must step back together.
             stages[first:] = [_as_program(stages[first:])]
         else:
             stages = [stage.for_recording(sliding) for stage in stages]
@@ -135,7 +139,7 @@ class Chain(AutogradLayer):
 
 
 class Staged(Chain):
-    """A chain whose stages keep a trace each, so that stock layers stay on their engines."""
+    """A chain in which each stage keeps its own trace, so that built-in layers still run on their engines."""
 
     def record(
         self, x: Nest, state: States, masks: Masks, past: Trace | None, keep: int, sliding: bool
@@ -146,7 +150,7 @@ class Staged(Chain):
         need_dx = needs_gradient(x)
         for i, (stage, own) in enumerate(self.shares(state)):
             x, own, trace = stage.record(x, own, masks, None if past is None else past.traces[i], keep, sliding)
-            sliding = sliding and trace.summable  # or each output is pulled apart, which is best done step by step
+            sliding = sliding and trace.summable  # otherwise each output is pulled alone, which suits single steps
             need_dx = need_dx or bool(trace.sources()) or needs_gradient(state[: len(after) + len(own)])
             x = tree_map(lambda leaf, needed=need_dx: as_leaf(leaf, needed), x)
             after += own
@@ -164,6 +168,8 @@ class Staged(Chain):
 
 
 class _Traces(Trace):
+    """The trace of a `Staged` chain: one trace for each stage."""
+
     def __init__(self, layer: Staged, traces: Sequence[Trace]) -> None:
         self.layer, self.traces, self.steps = layer, traces, traces[0].steps
 
@@ -208,7 +214,10 @@ class _Traces(Trace):
 
 
 class AllStates(AutogradLayer):
-    """A layer whose output is ``(y, every step's state)``, the states as ``[time, batch, ...]`` too."""
+    """For ``all_states=True``: a layer whose output is ``(y, every step's state)``.
+
+    The states are laid out as ``[time, batch, ...]``, like any output.
+    """
 
     def __init__(self, inner: Layer) -> None:
         super().__init__(inner.modules, inner.initial, inner.batch_dims)
@@ -222,7 +231,7 @@ class AllStates(AutogradLayer):
         return (y, self.swap_axes(states)), tree_map(lambda leaf: leaf[-1], states)
 
     def swap_axes(self, states: States) -> States:
-        """To the output's layout, and back."""
+        """Move the batch axis of stacked states to axis 1. Applying this twice gives the original layout."""
         return self.map_rows(lambda dim, leaf: leaf.transpose(1, dim + 1) if leaf.ndim > dim + 1 else leaf, states)
 
     def check_pieces(self, masks: Masks, in_time: bool) -> None:

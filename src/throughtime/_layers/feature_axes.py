@@ -8,7 +8,7 @@ ALONG_AN_AXIS = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU)
 
 
 def feature_axes(module: nn.Module) -> int:
-    """How many axes a frame needs for a bare module. With fewer, the module would work across the frames."""
+    """How many axes a frame must have for an unwrapped module. With fewer, the module would mix frames."""
     if isinstance(module, nn.Sequential):
         return max(map(feature_axes, takewhile(lambda part: not isinstance(part, nn.Embedding), module)), default=0)
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):

@@ -13,8 +13,8 @@ from .._torch_private import DisableTorchFunction
 
 _TRIAL_FRAMES = 3
 _ADVICE = (
-    "Each piece has a backward pass of its own, so a gradient that is clipped or scaled by its norm would depend on "
-    "the pieces. Clip by value or by each frame's own norm, put the hook on the input or output of the whole call, or "
+    "Each chunk has a backward pass of its own, so a gradient that is clipped or scaled by its norm would depend on "
+    "the chunks. Clip by value or by each frame's own norm, put the hook on the input or output of the whole call, or "
     "run without memory= and chunk_size=."
 )
 
@@ -37,13 +37,13 @@ def check_later(module: Callable[[Nest], Nest], name: str, frames: Nest) -> None
         totals = _totals(recording)
         if line := _scaled_by(totals, recording):
             raise ValueError(
-                f"{name} is run in pieces, but its backward pass scales the gradient by a number that it computes from "
+                f"{name} is run in chunks, but its backward pass scales the gradient by a number that it computes from "
                 f"the gradients of all frames, at {line}. {_ADVICE}"
             )
         for read in recording.reads:
             if any(ref.root in totals for ref in read.refs):
                 warn_user(
-                    f"{name} is run in pieces, and its backward pass reads a number that it computes from the "
+                    f"{name} is run in chunks, and its backward pass reads a number that it computes from the "
                     f"gradients of all frames, at {read.line}. That is harmless if it only logs it. {_ADVICE}"
                 )
 

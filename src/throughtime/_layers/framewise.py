@@ -1,4 +1,4 @@
-"""Stateless modules, applied to every frame."""
+"""`Framewise` and `Frozen`, which apply a module without a state to every frame."""
 
 import math
 import re
@@ -28,32 +28,41 @@ from .borrowing import Wrapper
 from .frames_apart import check_later
 from .observer import observed
 
-_IN_PIECES = "running it in pieces"
+_IN_PIECES = "running it in chunks"
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class _NoBatchAxis(ValueError, RuntimeError):
-    """It stands for either of the errors that torch raises for a wrong shape."""
+    """Replaces torch's error for a wrong shape. That may be of either class, so callers can still catch this one."""
 
 
 class Framewise(Wrapper):
-    """Applies a stateless module to every frame of a sequence, alone or as a layer.
+    """Applies a module without a state, such as a CNN, to every frame of a sequence.
 
-    With a bound it keeps only its input, and recomputes piece by piece in the backward pass: one more forward pass
-    buys memory that does not grow with the length, whatever loss follows. If the loss is a sum over frames,
-    `framewise_loss` needs no second pass.
-
-    Args:
-        module: Takes frames ``[n, ...]`` and returns ``[n, ...]``, as tensors or nests of them. Frames must not mix.
-        chunk_size: The most frames that `module` sees at once.
-        memory: A bound on what a piece keeps and needs, in bytes or as text such as ``"256MiB"``.
-        batched: Whether inputs are ``[time, batch, ...]``, or else ``[time, ...]``.
-        batch_first: The layout, when used as a layer. Alone, either order of the two axes works.
+    A frame is the data of one row of the batch at one time step. Call a `Framewise` on its own, or put it in a list of
+    layers.
 
     Example:
         >>> encoder = tt.Framewise(nn.Conv2d(3, 8, 3), chunk_size=16)
         >>> encoder(torch.randn(50, 2, 3, 9, 9)).shape
         torch.Size([50, 2, 8, 7, 7])
+
+    Args:
+        module: Takes ``n`` frames as ``[n, ...]`` and returns ``[n, ...]``. Both may be nested tuples, lists or dicts
+            of tensors. Each frame's result must depend on that frame alone.
+        chunk_size: The largest number of frames that `module` gets at once.
+        memory: A limit on the memory that one chunk of frames uses, in bytes or as text such as ``"256MiB"``.
+        batched: Whether the input is ``[time, batch, ...]``. Pass False for ``[time, ...]``.
+        batch_first: Whether the input is ``[batch, time, ...]``. This matters only in a list of layers: on its own, a
+            `Framewise` takes the two axes in either order.
+
+    With `chunk_size` or `memory`, it keeps only its input, and recomputes the activations chunk by chunk in the
+    backward pass. That costs one more forward pass, and the activations' memory no longer grows with the length,
+    whatever loss follows. If your loss is a sum over frames, `framewise_loss` saves the same memory without the second
+    pass.
+
+    In chunks, BatchNorm in training mode raises an error, and so does a hook that clips the gradient by its norm over
+    all frames. Either would make the result depend on the chunks.
     """
 
     stateless = True
@@ -73,7 +82,7 @@ class Framewise(Wrapper):
         if isinstance(module, nn.RNNBase | nn.RNNCellBase):
             raise TypeError(
                 f"{type(self).__name__} is for modules with no state, and would run this {type(module).__name__} "
-                "across the frames. Give it bare as a layer; to freeze it, call requires_grad_(False)."
+                "across the frames. Use it as a layer without a wrapper. To freeze it, call requires_grad_(False)."
             )
         self.chunk_size = None if chunk_size is None else parse_count("chunk_size", chunk_size)
         self.memory = parse_memory(memory)
@@ -82,7 +91,12 @@ class Framewise(Wrapper):
 
     @eager
     def forward(self, x: Nest, mask: Tensor | None = None) -> Nest:
-        """The module's output for each frame. Frames outside `mask` are not run, and give zeros."""
+        """Returns the module's output for every frame of `x`.
+
+        Args:
+            x: The input, ``[time, batch, ...]``, as a tensor, a NumPy array, or nested tuples, lists or dicts of those.
+            mask: A ``[time, batch]`` mask of the frames to compute. The others are skipped, and their output is zero.
+        """
         x = as_tensors(x, copy_up_to(self.memory or (DEFAULT if self.chunk_size else None)))
         layout = "[time, batch, ...]" if self.batched else "[time, ...]"
         shape = leading_shape(x, 1 + self.batched, "the input", layout)
@@ -92,7 +106,7 @@ class Framewise(Wrapper):
         grid = Grid(shape, None if mask is None else mask.flatten().nonzero()[:, 0])
         device = device_of([self]) or leaves(x)[0].device
         if (self.chunk_size or self.memory) and grid.count > 1:
-            # A trial would move the statistics of a BatchNorm that is no part of this module, so that is refused too.
+            # `mixer` cannot see a BatchNorm that a function only refers to. `Unmixed` stops it before it updates.
             hidden = mixer([self]) is None
 
             def advance(piece: slice, frames: Nest, state: None) -> tuple[Nest, None]:
@@ -109,10 +123,10 @@ class Framewise(Wrapper):
 
     @property
     def _what(self) -> str:
-        return f"a bounded {type(self).__name__}"
+        return f"a {type(self).__name__} that runs in chunks"
 
     def _length(self, job: Job) -> int:
-        """The frames in a piece."""
+        """How many frames a piece may have."""
         length = self.chunk_size or job.grid.count
         if self.memory is None or (self._lenient and transformed()):
             return length
@@ -121,7 +135,7 @@ class Framewise(Wrapper):
             require(self.memory, cost.of(1), "one frame")
         return max(1, min(length, cost.most_steps(self.memory)))
 
-    _lenient = False  # whether the bound is a default, which gives way to a single frame that needs more
+    _lenient = False  # whether the memory limit is only a default, which a single large frame may exceed
 
     def _in_pieces(self, job: Job, length: int) -> Nest:
         watch = watching()
@@ -134,7 +148,7 @@ class Framewise(Wrapper):
         return checkpointed(job, Plan(length, job.grid.count))[0]
 
     def _over(self, x: Nest, grid: Grid, device: torch.device, length: int) -> Nest:
-        """Under plain autograd."""
+        """Apply the module to pieces of `length` frames under plain autograd, which keeps all their activations."""
         frames = tree_map(lambda leaf: leaf.flatten(0, len(grid.shape) - 1), x)
         chosen = grid.chosen
         if chosen is not None and not len(chosen):
@@ -177,7 +191,7 @@ class Framewise(Wrapper):
         return y
 
     def _refuse_single_video(self, frames: Nest, cause: Exception | None) -> None:
-        """For a call that has failed: the frames are one axis short for the module's first convolution."""
+        """After a failed call, raise a clearer error if the frames have one axis too few for the first convolution."""
         convolutions = (part for part in parts_of([self]).modules if isinstance(part, _CONVOLUTIONS))
         first = next(convolutions, None)
         if self.batched and first is not None and isinstance(frames, Tensor) and frames.ndim == len(first.stride) + 1:
@@ -192,15 +206,26 @@ class Framewise(Wrapper):
 
 
 class Frozen(Framewise):
-    """`Framewise` for a pretrained module that must not learn or move: bounded, frozen and in eval mode.
+    """Applies a pretrained module to every frame of a sequence, and keeps that module from changing.
 
-    Its output has no history, so it can be computed once and reused in every epoch, unless the input needs a gradient,
-    which then passes through. With neither bound given, pieces are sized to 128MiB, one frame at least.
+    It is a `Framewise` that turns off ``requires_grad`` on the module's weights, keeps the module in eval mode whatever
+    you call ``train()`` on, and limits its memory. Use it for a feature extractor or a critic.
 
     Example:
         >>> features = tt.Frozen(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))).train()
         >>> features(torch.randn(50, 2, 3, 9, 9)).requires_grad, features.module.training
         (False, False)
+
+    Args:
+        module: The pretrained ``nn.Module``. It takes ``n`` frames as ``[n, ...]`` and returns ``[n, ...]``.
+        chunk_size: The largest number of frames that `module` gets at once.
+        memory: A limit on the memory that one chunk of frames uses. If you pass neither this nor `chunk_size`, chunks
+            are sized to 128MiB, and have at least one frame.
+        batched: As for `Framewise`.
+        batch_first: As for `Framewise`.
+
+    If the input does not require a gradient, the output has no autograd graph, so you can compute it once and reuse it
+    in every epoch. Otherwise the gradient passes through to the input, at the cost of a second forward pass.
     """
 
     def __init__(
@@ -228,7 +253,11 @@ class Frozen(Framewise):
                 parameter.requires_grad, parameter.grad = False, None
 
     def _apply_to(self, frames: Nest) -> Nest:
-        """Some modules write to their tensors in eval mode too, such as observers of quantisation. They get copies."""
+        """Run the module on copies of its buffers.
+
+        Some modules write to them in eval mode too, such as the observers of quantisation. An embedding with
+        ``max_norm`` writes to its weight.
+        """
         tables: list[Any] = [
             table
             for part in self.modules()
@@ -247,14 +276,14 @@ class Frozen(Framewise):
                     table[name] = own
 
     def train(self, mode: bool = True) -> Self:
-        """Leaves the module in eval mode."""
+        """Sets this wrapper's own mode. The wrapped module stays in eval mode."""
         self.training = mode
         self._freeze()
         return self
 
     @eager
     def forward(self, x: Nest, mask: Tensor | None = None) -> Nest:
-        """The module's output for each frame. Frames outside `mask` are not run, and give zeros."""
+        """Returns the module's output for every frame of `x`. Frames outside `mask` are skipped, and give zeros."""
         self._freeze()
         with nullcontext() if needs_gradient(x) else torch.no_grad():
             return super().forward(x, mask)

@@ -1,4 +1,4 @@
-"""Which modules can be layers, and `Residual`, which holds layers itself."""
+"""Checks which modules can be layers. It also defines `Residual`, which needs that check for its own layers."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
@@ -22,19 +22,22 @@ _BARE |= {*_ACTIVATIONS, *_MORE_ACTIVATIONS, *_HARD_ACTIVATIONS}
 
 
 class Residual(TakesBareKeys):
-    """Layers with a skip connection around them: ``y = x + layers(x)``.
+    """Puts a skip connection around layers: ``y = x + layers(x)``.
 
-    It is one entry in a list of layers, and its state is that of its layers: a list if they are a list. It may hold
-    other `Residual` layers. Stock layers and compiled cells inside it keep their kernels under every window.
-
-    Args:
-        layers: One layer or a list, as for `unroll`. Their output must have the shape of their input.
+    Use it as one entry in a list of layers. It may contain other `Residual` layers. Built-in layers and compiled cells
+    inside it still run on their kernels, with any window.
 
     Example:
         >>> blocks = [tt.Residual([nn.LayerNorm(8), nn.GRU(8, 8)]) for _ in range(3)]
         >>> y, state = tt.unroll([nn.Linear(1, 8), *blocks], torch.randn(20, 4, 1))
         >>> y.shape, state[3][1].shape
         (torch.Size([20, 4, 8]), torch.Size([1, 4, 8]))
+
+    Args:
+        layers: One layer or a list of layers, as for `unroll`. Their output must have the shape of their input.
+
+    Its state is the state of its layers, which is a list if they are a list. You cannot call a `Residual` directly: run
+    it with `unroll` or a `Stateful`.
     """
 
     _wrapped = "layers"
@@ -51,14 +54,17 @@ class Residual(TakesBareKeys):
 def refuse_own_forward(residual: Residual) -> None:
     if type(residual).forward is not Residual.forward or is_hooked(residual):
         raise TypeError(
-            f"This {type(residual).__name__} has hooks or a forward of its own, which would never run: a Residual is "
-            "not called, but run through its layers. Put hooks on those layers, and write another kind of skip "
-            "connection as a module in tt.Cell or tt.Multistep."
+            f"This {type(residual).__name__} has hooks or a forward of its own, which would never run, because the "
+            "library calls the layers inside a Residual directly. Put the hooks on those layers. For another kind of "
+            "skip connection, write a module and wrap it in tt.Cell or tt.Multistep."
         )
 
 
 def is_bare_stateless(module: Any) -> bool:
-    """Whether it is one of torch's modules that treat each frame on its own. A subclass might not."""
+    """Whether it is one of torch's modules that treat each frame on its own, and so need no wrapper.
+
+    The type must match exactly, because a subclass may do anything.
+    """
     if type(module) is nn.Sequential:
         return all(map(is_bare_stateless, module))
     return type(module) in _BARE or (type(module) in ALONG_AN_AXIS and module.dim in (-1, 1))
@@ -84,7 +90,7 @@ def listed(layers: Layers) -> tuple[list[nn.Module], bool]:
                         f"dim={part.dim} is unclear. Give it dim=-1 for the features, or wrap it in tt.Framewise and "
                         "count dim on the frames."
                     )
-            overrides = " It overrides the forward of a stock layer." * isinstance(module, Module)
+            overrides = " It overrides the forward of a built-in layer." * isinstance(module, Module)
             raise TypeError(
                 f"Cannot tell how to call {type(module).__name__} as a layer.{overrides} Wrap it: tt.Cell(module) if "
                 "module(x_t, state) returns (y_t, state); tt.Cell(module, output=fn) if it returns the state; "
@@ -95,7 +101,7 @@ def listed(layers: Layers) -> tuple[list[nn.Module], bool]:
 
 
 def opened(modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
-    """The layers, with those inside each `Residual` in its place."""
+    """The layers, with each `Residual` replaced by the layers inside it."""
     for module in modules:
         yield from opened(listed(module.layers)[0]) if isinstance(module, Residual) else (module,)
 

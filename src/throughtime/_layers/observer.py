@@ -1,4 +1,7 @@
-"""Lets a window see the calls of the user's own functions, apart from our masks, stock layers and loops around them."""
+"""Collects the calls of the user's own functions, so that `Sliding` can analyse them.
+
+Our masks, built-in layers and loops around those calls are known to be safe, and are left out.
+"""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,6 +18,8 @@ from .._torch_private import DisableTorchFunction
 
 
 class UserCall(NamedTuple):
+    """One call of a user's cell, `init` or stateless module."""
+
     kind: Hashable  # the same for calls that should run the same code
     fn: Callable[..., Nest]
     args: Sequence[Nest]  # copies
@@ -25,7 +30,7 @@ class UserCall(NamedTuple):
 
 
 class Observer:
-    """Collects calls, and if it `records`, the operations of their forward passes."""
+    """Collects calls. If `records` is set, it also records the operations of their forward passes."""
 
     def __init__(self, records: bool) -> None:
         self.records = records
@@ -35,7 +40,10 @@ class Observer:
     def call(
         self, owner: object, fn: Callable[..., Nest], args: Sequence[Nest], given: Sequence[Dims], made: Sequence[Dims]
     ) -> Nest:
-        """``fn(*args)``. Each argument has its batch on its axis of `given`, and each result on that of `made`."""
+        """Call ``fn(*args)`` and note it.
+
+        `given` holds the batch axes of the arguments, and `made` those of the results.
+        """
         with DisableTorchFunction():
             copies, rows = tree_map(_copy, args), leaves(args[0])[0].shape[given[0]]
         recorder = Recorder()
@@ -56,7 +64,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _axes(nests: Sequence[Nest], axes: Sequence[Dims]) -> list[int]:
-    """A tensor that has no batch counts as 0, since steps with such a state are never run as rows."""
+    """The batch axis of each tensor. One without a batch counts as 0: steps with such a state are never batched."""
     return [axis or 0 for nest, dims in zip(nests, axes, strict=True) for axis in axes_of(dims, nest)]
 
 
@@ -79,6 +87,6 @@ def observing(observer: Observer | None) -> Iterator[None]:
 def observed(
     owner: object, fn: Callable[..., Nest], given: Sequence[Dims], made: Sequence[Dims]
 ) -> Callable[..., Nest]:
-    """`fn`, as the present observer sees it."""
+    """`fn`, wrapped so that the current observer, if there is one, notes its calls."""
     observer = current.observer
     return fn if observer is None else lambda *args: observer.call(owner, fn, args, given, made)

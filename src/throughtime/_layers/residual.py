@@ -1,4 +1,4 @@
-"""A skip connection around layers."""
+"""The `Layer` and the `Trace` of a `tt.Residual`."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -32,7 +32,7 @@ from .kinds import has_state
 
 
 def inner_states(state: Nest, count: int, many: bool) -> States:
-    """One entry for each of the layers in a `Residual`, from its own."""
+    """The state of a `Residual` as a list with one entry for each of its layers."""
     if state is None or not many:
         return [state] * count
     if not isinstance(state, list | tuple) or len(state) != count:
@@ -69,7 +69,7 @@ class ResidualLayer(AutogradLayer):
         return [state if self.many and self.stateful else state[0]]
 
     def _own(self, x: Nest) -> Nest:
-        """The input for the layers, of which the first may write to it, as ``nn.ReLU(inplace=True)`` does."""
+        """A copy of the input if the first layer might write to it, as ``nn.ReLU(inplace=True)`` does."""
         return x if isinstance(self.stages[0], Stock) else tree_map(Tensor.clone, x)
 
     def run(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
@@ -89,7 +89,7 @@ class ResidualLayer(AutogradLayer):
         return _sum(x_t, y_t, None), self._closed(after)
 
     def choices(self, x: Nest, state: States, use: Use) -> list[Choice]:
-        """That of the slowest layer that has a state."""
+        """The choice of the slowest layer inside that has a state."""
         inside = use if use is Use.RUN or isinstance(self, _Recorded) else Use.CAPTURED
         found = self.inner.choices(self._own(x), self._opened(state), inside)
         found = [each for each, module in zip(found, self.inner.modules, strict=True) if has_state(module)] or found
@@ -124,7 +124,7 @@ def _sum(x: Nest, y: Nest, real: Tensor | None) -> Nest:
 
 
 class _Recorded(ResidualLayer):
-    """Its layers keep a trace of their own, so that they stay on their engines."""
+    """A `Residual` under a window. Its layers keep their own trace, so that they still run on their engines."""
 
     def __init__(self, module: nn.Module, initial: Nest, stages: Sequence[Layer], many: bool) -> None:
         super().__init__(module, initial, stages, many)
@@ -150,9 +150,10 @@ class _Recorded(ResidualLayer):
 
 
 class _Skipped(Trace):
-    """`sizes` counts the tensors in each inner layer's state. `real` is the mask of the newest call, if it had one.
+    """The trace of a `Residual`: that of its layers, plus the gradient through the skip connection.
 
-    No other is needed: a cotangent for an older step comes from a layer above, which gives zeros on padding.
+    `sizes` counts the tensors in each inner layer's state. `real` is the padding mask of the newest call, if it had
+    one. Older masks are not needed: a cotangent for an older step comes from a layer above, and is zero on padding.
     """
 
     def __init__(self, inner: Trace, sizes: list[int], real: Tensor | None = None) -> None:
@@ -189,6 +190,7 @@ class _Skipped(Trace):
         return Pull(dx, [[part for own in entering for part in own]])
 
     def _around(self, dy: Tensor | None) -> Tensor | None:
+        """The gradient that goes through the skip connection, for all steps of the trace."""
         if dy is None:
             return None
         dy = padded(dy, self.steps)

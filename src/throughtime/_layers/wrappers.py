@@ -1,4 +1,4 @@
-"""The wrappers that say how a module of the user's is called."""
+"""`Cell` and `Multistep`, the wrappers that tell the library how to call a user's recurrent module."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ from .borrowing import Wrapper
 
 
 class Recurrent(Wrapper):
-    """What `Cell` and `Multistep` share."""
+    """The base class of `Cell` and `Multistep`."""
 
     def __init__(self, module: Callable[..., Any], init: Callable[[Nest], Nest] | None, batch_dim: Dims) -> None:
         super().__init__()
@@ -30,11 +30,13 @@ class Recurrent(Wrapper):
         if len(axes) == 1 and axes[0] is batch_dim is not None:
             batch_dim = parse_count("batch_dim", batch_dim, 0)
         elif leaves(batch_dim) or not all(axis is None or (type(axis) is int and axis >= 0) for axis in axes):
-            raise ValueError(f"batch_dim must hold an axis from 0 up, or None, for each tensor, but got {batch_dim}.")
+            raise ValueError(
+                f"batch_dim must hold an axis (0 or more) or None for each tensor of the state, but got {batch_dim}."
+            )
         self.batch_dim = batch_dim
 
     def _evaluate(self, x: Nest, state: Nest, *context: Nest) -> Any:
-        """``module(x, state)``, with a check that a state of None does start a sequence."""
+        """Call ``module(x, state)``. For a state of None, also check that the module really starts afresh."""
         result = self.module(x, state, *context)
         if state is not None or torch.compiler.is_compiling() or transformed() or traced():
             return result
@@ -43,14 +45,14 @@ class Recurrent(Wrapper):
         kept = {address(value) for table in tables for _, value in table.items() if id(value) in returned}
         if kept and not kept.isdisjoint(self._read_at_a_start(x, context)):
             raise ValueError(
-                f"{type(self.module).__name__} keeps its state in an attribute, and goes on from there when it is "
-                "given None, so a new sequence would start where the last one ended. Pass init=, such as "
+                f"{type(self.module).__name__} keeps its state in an attribute, and continues from it when it is "
+                "given a state of None, so a new sequence would start where the last one ended. Pass init=, such as "
                 "init=torch.zeros_like."
             )
         return result
 
     def _read_at_a_start(self, x: Nest, context: tuple[Nest, ...]) -> set[int]:
-        """The storages on which the next sequence's first step would depend."""
+        """The storages outside its arguments that the module would read in the next sequence's first step."""
         with torch.no_grad(), unnoticed(self.module) as recorder:
             recorder.call(self.module, (tree_map(torch.clone, x), None, *context))
         return outside_read(recorder.recording)
@@ -65,24 +67,10 @@ class Recurrent(Wrapper):
 
 
 class Cell(Recurrent):
-    """A layer from a module that takes one step.
+    """Makes a layer from your own module or function that computes one time step.
 
-    Use it for any hand-written cell. It costs a Python call per step unless you pass ``compile=True``. Give stock cells
-    such as ``nn.LSTMCell`` bare, and they run fused with no flag.
-
-    Args:
-        module: Called as ``module(x_t, state)``. It returns ``(y_t, state)``, or with `output` the state alone.
-            A gradient goes from step to step only through the state. It may be a method or any other callable, whose
-            weights then stay out of ``parameters()``.
-        output: Gives ``y_t`` from the new state.
-        init: Gives the state that a sequence starts from, given its first ``x_t``. Without it `module` gets ``None``,
-            and a step where only some rows start is evaluated twice.
-        batch_dim: The axis on which each tensor of the state has its batch. It may be a nest like the state, with None
-            for a tensor that all rows share.
-        context: Call ``module(x_t, state, context)``, with the ``context=`` that the call was given: a nest of
-            ``[batch, ...]`` tensors that is the same at every step, such as an encoder's outputs.
-        compile: Record one step, and run all steps as one fused kernel. With it you promise that, within a call, every
-            step is the same pure function; a step that is not is an error. Between calls anything may change.
+    Use it for any hand-written cell. PyTorch's own cells, such as ``nn.LSTMCell``, need no wrapper and are fast without
+    a flag.
 
     Example:
         >>> class Leaky(nn.Module):
@@ -91,6 +79,26 @@ class Cell(Recurrent):
         >>> cell = tt.Cell(Leaky(), output=lambda h: h, init=torch.zeros_like)
         >>> tt.unroll(cell, torch.ones(3, 1, 1))[0].flatten()
         tensor([1.0000, 1.5000, 1.7500])
+
+    Args:
+        module: Called as ``module(x_t, state)``, where `x_t` is ``[batch, ...]``. It returns ``(y_t, state)``, or only
+            the new state if you pass `output`. It may be a method or any other callable, but then its weights are not
+            in the layer's ``parameters()``.
+        output: A function from the new state to ``y_t``, for a module that returns only its state.
+        init: A function from a sequence's first ``x_t`` to its initial state. Without it, `module` gets a state of None
+            at a sequence start. A step at which only some rows of the batch start then calls `module` twice.
+        batch_dim: The axis of the batch in the state's tensors. If they differ, pass the same tuples, lists or dicts as
+            the state has, with an axis for each tensor, and None for a tensor that all rows share.
+        context: Whether to call ``module(x_t, state, context)``. The third argument is what you pass as ``context=`` to
+            `unroll` or a `Stateful`: tensors of ``[batch, ...]`` that are the same at every step, such as an encoder's
+            outputs.
+        compile: Whether to record one step and run all steps as one kernel, instead of calling `module` from Python at
+            every step. Within a call, every step must then be the same function of its arguments, without side effects.
+            A step that is not, such as one that branches on its data, raises an error. Between calls, anything may
+            change.
+
+    A gradient goes from one step to the next only through the state that `module` returns, so do not keep a part of the
+    state in an attribute.
     """
 
     compiled = takes_context = False
@@ -111,14 +119,14 @@ class Cell(Recurrent):
         if output is None and getattr(type(module), "forward", None) is nn.LSTMCell.forward:
             raise TypeError(
                 "nn.LSTMCell returns (h, c), which Cell would read as (output, state). "
-                "Give the cell bare, or pass output=lambda state: state[0]."
+                "Use the cell as a layer without tt.Cell, or pass output=lambda state: state[0]."
             )
         if not isinstance(context, bool):
-            raise TypeError("Cell takes context=True. Pass the tensors with each call: rnn(x, context=...).")
+            raise TypeError("A Cell's context= is True or False. Pass the tensors with each call: rnn(x, context=...).")
         self.output, self.compiled, self.takes_context = output, bool(compile), context
 
     def forward(self, x_t: Nest, state: Nest = None, context: Nest = None) -> tuple[Nest, Nest]:
-        """One step: ``(y_t, state)``."""
+        """Runs one step, and returns ``(y_t, state)``. A state of None starts a new sequence."""
         if (context is None) is self.takes_context:
             raise ValueError(
                 f"The Cell of {type(self.module).__name__} has context={self.takes_context}, but the call has "
@@ -133,18 +141,9 @@ class Cell(Recurrent):
 
 
 class Multistep(Recurrent):
-    """A layer from a module that takes many steps at once.
+    """Makes a layer from your own module that computes many time steps in one call.
 
-    Use it for a module with its own time loop or scan. It must be causal, and give the same result however its input is
-    cut in time: it is called on stretches between starts, on pieces under ``memory``, and on single steps in a window.
-
-    Args:
-        module: Called as ``module(x, state)`` with ``x`` as ``[time, batch, ...]``. It returns ``(y, state)``.
-        init: Gives the state that a sequence starts from, given its first ``x_t``. Without it `module` gets ``None``.
-        batch_dim: The axis on which each tensor of the state has its batch: 0, or 1 for a subclass of ``nn.LSTM``,
-            ``nn.GRU`` or ``nn.RNN``. It may be a nest like the state, with None for a tensor that all rows share.
-        batch_first: Whether `module` takes and gives ``[batch, time, ...]``. Then so does the call, as with a stock
-            layer, unless it is given ``batch_first=False``.
+    Use it for a module with its own time loop or parallel scan.
 
     Example:
         >>> class Total(nn.Module):
@@ -154,6 +153,20 @@ class Multistep(Recurrent):
         >>> layer = tt.Multistep(Total(), init=torch.zeros_like)
         >>> tt.unroll(layer, torch.ones(4, 1), starts=torch.tensor([[0], [0], [1], [0]]))[0].flatten()
         tensor([1., 2., 1., 2.])
+
+    Args:
+        module: Called as ``module(x, state)``, where `x` is ``[time, batch, ...]``. It returns ``(y, state)``, with an
+            output for every step and the state after the last.
+        init: A function from a sequence's first ``x_t`` to its initial state. Without it, `module` gets a state of None
+            at a sequence start.
+        batch_dim: The axis of the batch in the state's tensors. The default is 0, or 1 for a subclass of ``nn.LSTM``,
+            ``nn.GRU`` or ``nn.RNN``. If the tensors differ, pass the same tuples, lists or dicts as the state has, with
+            an axis for each tensor, and None for a tensor that all rows share.
+        batch_first: Whether `module` takes and returns ``[batch, time, ...]``. As with ``nn.LSTM``, `unroll` and
+            `Stateful` then use that layout too, unless you pass ``batch_first=False`` to them.
+
+    The module must be causal, and it must give the same result however its input is split in time. The library calls it
+    on the steps between two sequence starts, on chunks under ``memory=``, and on single steps inside a window.
     """
 
     batch_first = False
@@ -174,7 +187,7 @@ class Multistep(Recurrent):
         self.batch_first = own
 
     def forward(self, x: Nest, state: Nest = None) -> tuple[Nest, Nest]:
-        """Many steps: ``(y, state)``."""
+        """Runs the steps of `x`, and returns ``(y, state)``. A state of None starts a new sequence."""
         if state is None and self.init is not None:
             state = self.init(tree_map(lambda leaf: leaf.select(int(self.batch_first), 0), x))
         return self._pair(self._evaluate(x, state), "A module with no state goes in tt.Framewise.")

@@ -1,1 +1,1 @@
-"""The user's own modules as layers."""
+"""Layers that run the user's own Python code, and their traces."""

@@ -1,8 +1,9 @@
-"""Runs the steps of a call as the rows of one big step, so that a sliding window can pull all of them back at once.
+"""Runs the steps of a call as the rows of one large step, so that `Sliding` can pull all of them back at once.
 
-The steps first run in order, once and for good. The first few are recorded, and their operations say whether a second
-evaluation is harmless, and whether cotangents may be summed. The recording of the big step says whether it computes the
-same function, row by row. Where anything is in doubt, each step keeps a graph of its own.
+The steps first run in order, which gives the outputs and has their side effects. The first few are recorded. Their
+operations show whether running a step again is harmless, and whether cotangents may be summed. The large step is
+recorded too, which shows whether it computes the same function for each row. If any of this is in doubt, each step
+keeps a graph of its own.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -28,19 +29,19 @@ from .block import Block, evaluate
 
 
 def backward_is_linear(observer: Observer) -> bool:
-    """Whether the backward passes of the calls are, by a trial of each."""
+    """Whether every observed call has a linear backward pass. Each is run once more to find out."""
     return observer.complete and all(judge_backward(call.fn, call.args)[0] is None for call in observer.calls)
 
 
 class _Verdict:
-    """What the recorded steps say."""
+    """What the recorded steps show about whether the layer can be batched over time."""
 
     def __init__(self, python: PythonState) -> None:
         self.python = python
         self.known: dict[Hashable, tuple[Recording, int]] = {}  # each kind of call's forward pass, and its rows
         self.with_backward: dict[Hashable, Recording] = {}
         self.pure = True  # whether a step is a function of its arguments, with a linear backward pass
-        self.asserts = False  # whether it tests its data, so that a later step may take another path
+        self.asserts = False  # whether it checks its data, as an assert does, so that a later step may differ
 
     def learn(self, observer: Observer, block: Block) -> None:
         self.pure = self.pure and observer.complete and _form(block.state) == _form(block.after)
@@ -58,10 +59,11 @@ class _Verdict:
             self.with_backward[call.kind] = recording
 
     def moved(self) -> bool:
+        """Whether the steps have changed Python state that they read."""
         return keeps_state(self.python, [recording for recording, _ in self.known.values()])
 
     def allows(self, call: UserCall, custom: bool) -> bool:
-        """Whether a call on the rows of many steps is the known one, for each row apart."""
+        """Whether a call on the rows of many steps computes the recorded function, for each row separately."""
         if call.kind not in self.known or call.recording is None or why_impure(call.recording) is not None:
             return False
         (few, rows), many = self.known[call.kind], call.recording
@@ -81,7 +83,7 @@ def _form(state: States) -> list[object]:
 def batch_over_time(
     layer: Layer, x: Nest, state: States, masks: Masks, keep: int, keeper: SavedTensorPolicy, past: Sequence[Block]
 ) -> tuple[Nest, States, list[Block]]:
-    """The output, the last state and the blocks of a call of three steps or more."""
+    """Run a call of three steps or more, and return its output, its last state and its blocks."""
     steps, states, outputs = steps_of(x), [copied(state)], []
     singles: dict[int, Block] = {}
 
@@ -105,7 +107,7 @@ def batch_over_time(
     verdict = _Verdict(PythonState(*layer.modules))
     verdict.pure = not first or singles[0].summable
     starting = [] if masks.starts is None else masks.starts[first:].any(1).nonzero()[:1, 0].tolist()
-    recorded = {first, *(first + t for t in starting)}  # a start makes other calls
+    recorded = {first, *(first + t for t in starting)}  # a step with a sequence start makes different calls
     if masks.starts is not None:
         recorded.update((first + (~masks.starts[first:].all(1)).nonzero()[:1, 0]).tolist())
     for t in range(first, steps):
@@ -133,7 +135,9 @@ def batch_over_time(
 
 
 def _has_rows_only(layer: Layer, state: States) -> bool:
-    """Whether steps can be rows. A context would have to be copied for each of them."""
+    """Whether every tensor of the state has a batch axis, and there is no context, which each step would need a copy
+    of.
+    """
     return layer.context is None and None not in axes_of(list(layer.batch_dims), list(state))
 
 
@@ -147,7 +151,7 @@ def _folded(
     keep: int,
     verdict: _Verdict,
 ) -> list[Block] | None:
-    """A block for each span of steps, or None if one of them is not the same as its steps."""
+    """One block for each span, with its steps as rows. None if that would not compute the same as the single steps."""
     blocks = []
     for at in spans:
         given = tree_map(lambda leaf, at=at: as_leaf(leaf.detach()[at].flatten(0, 1)[None], leaf.requires_grad), x)
@@ -169,7 +173,7 @@ def _folded(
 
 @contextmanager
 def _undone(layer: Layer, x: Nest) -> Iterator[None]:
-    """For a step that may take a path that has not been recorded."""
+    """A block that restores the layer's state afterwards, for a step that may take a path that was not recorded."""
     with python_restored(*layer.modules), ModuleContext(layer.modules, leaves(x)[0].device).again():
         yield
 

@@ -1,4 +1,4 @@
-"""Some steps of any layer on a private graph: the unit that a tape is made of."""
+"""Some steps of a layer on a private graph. A `GraphTrace` is a list of such blocks."""
 
 import math
 import warnings
@@ -23,25 +23,27 @@ from ..._nest import Nest, copied, detached, leaves, needs_gradient, tree_map
 
 @dataclass(slots=True)
 class Block:
-    """One step, many steps of a stateless layer, or many steps folded into the rows of a single one."""
+    """One step, many steps of a stateless layer, or many steps that were run as the rows of one large step."""
 
     graph: Graph
     steps: int
-    x: Nest  # what the layer was given and what it gave, kept so that the block can be exported
+    x: Nest  # this and the next four are the layer's arguments and results, kept for `export`
     state: States
     masks: Masks
     y: Nest
     after: States
     summable: bool  # whether its backward pass is known to be linear
-    uncompiled: bool = False  # whether compiled modules ran as they were written
+    uncompiled: bool = False  # whether modules under `torch.compile` ran in eager mode
     scrubbed: bool = False
     context: Nest = None  # the copy that all blocks of its call share
 
     def pull(
         self, dy: Cotangents, dstate: Cotangents, into: Gradients | None, need_dx: bool
     ) -> tuple[Cotangents, Cotangents]:
-        """From the cotangents of the outputs, ``[steps, batch, ...]``, and of the states after each step, to those of
-        the inputs and of the states before."""
+        """Pull cotangents back through the block, and return those of its inputs and of the states before its steps.
+
+        `dy` is ``[steps, batch, ...]``, and `dstate` belongs to the states after each step.
+        """
         inputs, outputs = leaves(self.x), leaves(self.y)
         dy = [None if given is None else given.reshape(like.shape) for given, like in zip(dy, outputs, strict=False)]
         cotangents = [*dy, *[None] * (len(outputs) - len(dy)), *dstate]
@@ -96,7 +98,7 @@ def evaluate(
     steps: int,
     keeper: SavedTensorPolicy | None,
 ) -> Block:
-    """Run a block. With a `keeper` it can become history, and owns copies of what it was given."""
+    """Run `layer` on a private graph. With a `keeper`, the block copies its input and can become history."""
     x = tree_map(lambda leaf: as_leaf(leaf if keeper is None else leaf.detach().clone(), leaf.requires_grad), x)
     state = tree_map(lambda leaf: as_leaf(leaf, True), state)
     if keeper is not None and not masks.blank:
@@ -108,7 +110,10 @@ def evaluate(
 
 
 def revive(layer: Layer, exported: Nest, need_dx: bool, keeper: SavedTensorPolicy) -> Block:
-    """A graph cannot be stored, so run the block again, and put the stored activations in place of the new ones."""
+    """Rebuild a block from `Block.export`.
+
+    A graph cannot be stored, so this runs the steps again and replaces the new activations with the stored ones.
+    """
     x, state, starts, real = exported["given"]
     need_dx = need_dx or exported["need_dx"]
     x = tree_map(lambda leaf: as_leaf(leaf, need_dx), moved(x, layer.device))
@@ -125,23 +130,24 @@ def revive(layer: Layer, exported: Nest, need_dx: bool, keeper: SavedTensorPolic
                 each.put(_like(each.tensor, old))
         if not _alike(exported.get("numbers"), held_values(block.graph)):
             warnings.warn(
-                "The window's history could not be restored exactly: a layer's backward pass reads something beside "
-                "its saved tensors, such as a Python number that has changed, an attribute of ctx, or the inputs of "
-                "torch.utils.checkpoint. The old steps use its present value. This passes with one window.",
+                "The window's stored steps could not be restored exactly. A layer's backward pass reads something "
+                "besides its saved tensors, such as a Python number that has changed, an attribute of ctx, or the "
+                "inputs of torch.utils.checkpoint. The stored steps now use its present value. Gradients are exact "
+                "again once those steps have left the window.",
                 stacklevel=2,
             )
     elif not agree(leaves([block.y, block.after]), leaves(exported["result"])):
         warnings.warn(
-            "The layers no longer build the graph that the window's history was recorded on (another mode, device, "
-            "autocast setting or set of trainable weights), so those steps were evaluated anew with the present "
-            "weights and fresh dropout. This passes with one window.",
+            "The layers now build another graph than when the window stored its steps, because their mode, device, "
+            "autocast setting or trainable weights have changed. Those steps were run again with the present weights "
+            "and new dropout masks. Gradients are exact again once they have left the window.",
             stacklevel=2,
         )
     return block
 
 
 def _alike(old: list[float] | None, new: list[float]) -> bool:
-    """True also for a history from before these numbers were stored."""
+    """Whether two results of `held_values` agree. Older snapshots did not store them, and count as agreeing."""
     if old is None or len(old) != len(new):
         return old is None
     return all(math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-6) or math.isnan(a) for a, b in zip(old, new, strict=True))
@@ -155,6 +161,6 @@ def _like(fresh: Tensor, old: Tensor) -> Tensor:
 
 
 def _fingerprint(graph: Graph) -> int:
-    """Of the operations that save tensors or could, in order."""
+    """A hash of the graph's kinds of node, in order, without those that never save a tensor."""
     idle = ("Clone", "ToCopy", "View", "Accumulate")
     return zlib.crc32(" ".join(kind.__name__ for kind in graph.nodes if not kind.__name__.startswith(idle)).encode())

@@ -1,4 +1,4 @@
-"""The trace of any layer: private autograd graphs, one after another."""
+"""The trace that works for any layer: a list of private autograd graphs, each in a `Block`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ from .lags import OneStep, flattened, rows_of_steps, share_of, state_axes, sweep
 
 
 class AutogradLayer(Layer):
-    """A layer that only has `run`. Its trace is made of private graphs of that."""
+    """The base class for layers that implement only `run`. It records a trace by capturing calls of `run`."""
 
     def record(
         self, x: Nest, state: States, masks: Masks, past: Trace | None, keep: int, sliding: bool
@@ -53,6 +53,7 @@ class AutogradLayer(Layer):
     def _blocks(
         self, x: Nest, state: States, masks: Masks, edges: Sequence[int], keep: int, keeper: SavedTensorPolicy
     ) -> list[Block]:
+        """One block between each two `edges`. Those within the last `keep` steps can become history."""
         self.check_pieces(masks, len(edges) > 2)
         blocks = []
         for start, stop in pairwise(edges):
@@ -67,7 +68,7 @@ class AutogradLayer(Layer):
     def _frames(
         self, x: Nest, state: States, masks: Masks, edges: Sequence[int], keep: int, keeper: SavedTensorPolicy
     ) -> list[Block]:
-        """A stateless layer below a sliding window. If its backward pass is not linear, each step runs on its own."""
+        """The blocks of a stateless layer under `Sliding`: one for each step if its backward pass is not linear."""
         steps, device = edges[-1], leaves(x)[0].device
         if steps == 1:
             return self._blocks(x, state, masks, edges, keep, keeper)
@@ -92,7 +93,7 @@ class AutogradLayer(Layer):
 
 
 class GraphTrace(Trace):
-    """The last `steps` steps of the blocks; the first block may have some older ones."""
+    """The last `steps` steps of `blocks`. The first block may also hold some older steps."""
 
     def __init__(self, layer: Layer, blocks: Sequence[Block], steps: int) -> None:
         self.layer, self.blocks, self.steps = layer, blocks, steps

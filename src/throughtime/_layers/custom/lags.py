@@ -1,4 +1,4 @@
-"""Moves the cotangents of all outputs back at once, through blocks that hold many steps as rows."""
+"""The backward pass of `Sliding` through blocks: it moves the cotangents of all outputs back together, lag by lag."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from .block import Block
 
 @dataclass(slots=True)
 class OneStep(Block):
-    """One step of a block of many, for a trace in which other steps must be pulled for each output apart."""
+    """A view of one step of a block that holds many, for a trace that must be pulled step by step."""
 
     whole: Any = None
     index: int = 0
@@ -53,10 +53,10 @@ class OneStep(Block):
 def sweep(
     layer: Layer, blocks: Sequence[Block], ends: list[int], dy: Cotangents, last: Cotangents, outputs: int, window: int
 ) -> dict[int, Cotangents]:
-    """For each block, all that reaches the states after its steps, summed over the outputs whose window holds them.
+    """For each block, the cotangents of the states after its steps, summed over all outputs whose window holds them.
 
-    Every output's cotangent moves back one step at once, ``window - 1`` times. As a pull is linear, a single one with
-    these sums then gives the gradients of inputs and weights.
+    Every output's cotangent moves back one step at the same time, and this is done ``window - 1`` times. Because a pull
+    is linear, one more pull with these sums then gives the gradients of the inputs and weights.
     """
     total, end = ends[-1], len(blocks) - 1
     dims = [state_axes(layer, block.after) for block in blocks]
@@ -86,7 +86,7 @@ def _overlapping(ends: list[int], start: int, stop: int) -> range:
 
 
 def state_axes(layer: Layer, state: States) -> list[int]:
-    """A tensor that has no batch counts as 0, since steps with such a state are never run as rows."""
+    """The batch axis of each tensor. One without a batch counts as 0: steps with such a state are never batched."""
     return [axis or 0 for axis in axes_of(list(layer.batch_dims), list(state))]
 
 
@@ -95,7 +95,7 @@ def flattened(dstate: Sequence[Cotangents], like: States) -> Cotangents:
 
 
 def rows_of_steps(parts: Cotangents, dims: list[int], steps: int, start: int, stop: int | None) -> Cotangents:
-    """Some steps' rows of folded states."""
+    """From tensors that hold `steps` steps as rows, the rows of the steps from `start` to `stop`."""
     if steps == 1:
         return parts
     count = (steps if stop is None else stop) - start
@@ -106,7 +106,7 @@ def rows_of_steps(parts: Cotangents, dims: list[int], steps: int, start: int, st
 
 
 def _shifted(inner: Cotangents, outer: Cotangents, dims: list[int], steps: int) -> Cotangents:
-    """Folded states from the rows of all steps but the last, and those of the last. None stands for zeros."""
+    """Join the rows of all steps but the last (`inner`) with those of the last (`outer`). None stands for zeros."""
     if steps == 1:
         return outer
     found: list[Tensor | None] = []
@@ -120,7 +120,7 @@ def _shifted(inner: Cotangents, outer: Cotangents, dims: list[int], steps: int) 
 
 
 def share_of(dy: Cotangents, first: int, start: int, stop: int) -> Cotangents:
-    """The steps from `start` to `stop` of cotangents that begin at step `first`."""
+    """The steps from `start` to `stop` of the cotangents `dy`, which begin at step `first`."""
     if stop <= first:
         return ()
     parts = [None if given is None else given[max(0, start - first) : stop - first] for given in dy]
@@ -128,6 +128,6 @@ def share_of(dy: Cotangents, first: int, start: int, stop: int) -> Cotangents:
 
 
 def padded(tensor: Tensor, steps: int) -> Tensor:
-    """With zeros in front, up to `steps` steps."""
+    """`tensor` with zeros in front, so that it has `steps` steps."""
     missing = steps - len(tensor)
     return torch.cat([tensor.new_zeros(missing, *tensor.shape[1:]), tensor]) if missing else tensor

@@ -1,4 +1,4 @@
-"""Layers that run through the user's own ``forward``."""
+"""The layers for `tt.Cell` and `tt.Multistep`, which call the user's own ``forward``."""
 
 import copy
 import functools
@@ -50,12 +50,12 @@ def _batch_sizes(state: Nest, dims: Dims) -> list[int]:
 
 
 def is_plain(nest: Nest) -> bool:
-    """Whether it holds no object in which a tensor could hide."""
+    """Whether the nest holds only tensors and plain values, and no object that could contain a hidden tensor."""
     return all(isinstance(value, _PLAIN) for value in constants(nest))
 
 
 def check_rows(states: States, batch_dims: Sequence[Dims], batch: int, name: str) -> None:
-    """A wrapped state may hold tensors with no batch axis, but one of them must have it."""
+    """Raise an error if no tensor of a layer's state has the right batch size. Some may have no batch axis."""
     for state, dim in zip(states, batch_dims, strict=True):
         if (sizes := _batch_sizes(state, dim)) and batch not in sizes:
             raise ValueError(
@@ -65,7 +65,7 @@ def check_rows(states: States, batch_dims: Sequence[Dims], batch: int, name: str
 
 
 def check_nests(state: Nest, first: Nest, last: Nest) -> None:
-    """Refuse what could hold a tensor out of our sight, and outputs that could not be stacked."""
+    """Raise an error for objects that could hide a tensor, and if the `first` and `last` outputs cannot be stacked."""
     for value in constants((state, first)):
         if not isinstance(value, _PLAIN):
             raise TypeError(
@@ -73,11 +73,11 @@ def check_nests(state: Nest, first: Nest, last: Nest) -> None:
                 f"{type(value).__name__}, whose gradient could not be followed. Make it a dataclass or a NamedTuple."
             )
     if first is not last and constants(first) != constants(last):
-        raise TypeError("What changes from step to step in a cell's output must be a tensor.")
+        raise TypeError("Every part of a cell's output that changes from step to step must be a tensor.")
 
 
 class CellLoop(AutogradLayer):
-    """Consecutive cells, run step by step as a hand-written loop would, so that they draw random numbers as it does."""
+    """Consecutive cells, run step by step like a hand-written loop, so that they draw the same random numbers."""
 
     def __init__(self, modules: Sequence[nn.Module], cells: Sequence[Cell], initial: States) -> None:
         super().__init__(modules, initial, [cell.batch_dim for cell in cells])
@@ -103,7 +103,7 @@ class CellLoop(AutogradLayer):
         if real is not None and not all(
             leaf.is_cpu and leaf.detach()[~real].isfinite().all() for leaf in leaves(context)
         ):
-            context = fill(real, context, 0)  # a copy, which the CPU can tell when to spare
+            context = fill(real, context, 0)  # only on the CPU is it cheap to check whether this copy is needed
         return [functools.partial(cell, context=context) if cell.takes_context else cell for cell in self.cells]
 
     def run(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
@@ -158,7 +158,7 @@ class CellLoop(AutogradLayer):
                     with _NOTHING if cause is None else Unmixed(cause, self.modules):
                         y_t, state[i] = each.run(y_t, state[i], starting, real)
                 unchecked = unchecked and real is None
-                # With no graph to object, a cell may write its state, and so an earlier output, in place.
+                # Without gradients, a cell may update its state in place, which would change an earlier output.
                 outputs.append(y_t if torch.is_grad_enabled() else tree_map(Tensor.clone, y_t))
                 if every:
                     states.append(tree_map(Tensor.clone, state))
@@ -180,7 +180,7 @@ class CellLoop(AutogradLayer):
 
 
 def _apart(context: Nest) -> Nest:
-    """In the one form that a program is recorded for: dense tensors that share no memory, and that are no weights."""
+    """The context in the form that programs expect: dense tensors that share no memory and are not weights."""
     seen: set[int] = set()
 
     def own(leaf: Tensor) -> Tensor:
@@ -251,7 +251,10 @@ class MultistepLayer(AutogradLayer):
         return tree_map(lambda leaf: leaf.transpose(0, 1), y) if flips else y, state
 
     def _check_batch(self, state: Nest, steps: int, batch: int) -> None:
-        """An error where the state has the steps in place of the batch. Otherwise `batch_dim` may just be missing."""
+        """Raise an error if the state has the number of steps in place of the batch size.
+
+        Any other mismatch gives a warning, because `batch_dim` may simply be missing.
+        """
         if not (sizes := _batch_sizes(state, self.batch_dims[0])) or batch in sizes:
             return
         other = not self.wrapper.batch_first
@@ -279,9 +282,12 @@ def holds_shards(modules: Iterable[nn.Module]) -> bool:
 
 
 def refuse_shards(modules: Iterable[nn.Module]) -> None:
-    """For layers that masks make a rank call more often than another: each call of a shard waits for all ranks."""
+    """Raise an error if FSDP shards one of these layers on its own.
+
+    Masks can make one rank call a layer more often than another, and each call of a sharded layer waits for all ranks.
+    """
     if holds_shards(modules):
         raise RuntimeError(
-            "With starts or lengths, a layer is called as often as a rank's own masks need, so a layer that FSDP "
+            "With starts= or lengths=, ranks may call a layer different numbers of times, so a layer that FSDP "
             "shards on its own would hang. Shard the Stateful as a whole, and nothing inside it."
         )

@@ -18,11 +18,11 @@ from .graph_trace import AutogradLayer
 
 _KNOWN = (nn.Sequential, nn.Identity, nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Softmax, nn.LogSoftmax, nn.Softplus)
 _KNOWN += (nn.Tanh, nn.Sigmoid, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Dropout)  # type: ignore[assignment]
-_MOST_WEIGHTS = 2**16  # beyond that, one product for all steps is faster
+_MOST_WEIGHTS = 2**16  # with more weights, one matrix product for all steps is faster than joining a program
 
 
 class Stateless(AutogradLayer):
-    """A `Framewise` among the layers, or a bare module that runs as if it were in one."""
+    """A `Framewise` among the layers, or an unwrapped module such as ``nn.Linear``, which runs as if in one."""
 
     stateful = False
     owns_state = True
@@ -50,7 +50,7 @@ class Stateless(AutogradLayer):
         return self._wrapper(x) if masks.real is None else self._wrapper(x, masks.real), [None]
 
     def step_form(self) -> StepForm | None:
-        """For torch's own small modules, whose text says all that they do."""
+        """Only torch's own small modules join a program, because their ``repr`` says all that they do."""
         outer, module = self.modules[0], self.module
         plain = outer is module or type(outer) in (Framewise, Frozen)
         if not plain or not isinstance(module, nn.Module) or is_hooked(outer):
