@@ -36,7 +36,7 @@ class StaleGraph(Check):
         self.fed_by: dict[Site, Site] = {}  # the detach that last fed an operation
         self.reuses: dict[tuple[Site, Site], tuple[Line, str | None]] = {}
         self.buffers: dict[Site, Line] = {}  # where a container that an operation fills or reads was made
-        self.starts: dict[Site, Site] = {}  # where the blank tensor that an operation first got was made
+        self.starts: dict[Site, Site] = {}  # where the initial state, such as zeros, of an operation was made
         self.sizes: dict[Site, list[int]] = {}
 
     def on_op(self, op: Op) -> None:

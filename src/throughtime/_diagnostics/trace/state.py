@@ -26,7 +26,7 @@ def explain_failure(
     run: Run, layer: nn.RNNBase | nn.RNNCellBase, x: object, hx: object, site: Site, frames: Frames
 ) -> Cause | None:
     """The first thing that is wrong with a layer's arguments. `frames` are the user's, outermost first."""
-    packed = isinstance(x, nn.utils.rnn.PackedSequence)
+    packed_batch = int(x.batch_sizes[0]) if isinstance(x, nn.utils.rnn.PackedSequence) else None
     data = x.data if isinstance(x, nn.utils.rnn.PackedSequence) else x
     if not isinstance(data, torch.Tensor):
         return None
@@ -47,7 +47,7 @@ def explain_failure(
     if isinstance(hx, torch.Tensor) == pair or len(state) != 1 + pair:
         return _structure(run.tape.value(state[0]), pair, isinstance(hx, torch.Tensor), kind, site)
     for tensor in state:
-        if cause := _state(run, layer, given, tensor, tensor is state[0], packed, kind, made, site, frames):
+        if cause := _state(run, layer, given, tensor, tensor is state[0], packed_batch, kind, made, site, frames):
             return cause
     return None
 
@@ -103,7 +103,7 @@ def _state(
     x: Value,
     tensor: torch.Tensor,
     is_h: bool,
-    packed: bool,
+    packed_batch: int | None,
     kind: str,
     made: Line,
     site: Site,
@@ -115,8 +115,8 @@ def _state(
     dim = int(whole and not layer.batch_first)
     if isinstance(layer, nn.RNNBase):
         rows, axes = [layer.num_layers * (1 + layer.bidirectional)], f"layers × directions, {axes}"
-    batched = packed or len(x.shape) == 2 + whole
-    batch = _packed_batch(x) if packed else x.shape[dim]
+    batched = packed_batch is not None or len(x.shape) == 2 + whole
+    batch = packed_batch or x.shape[dim]
     wanted = [*rows, *([batch] if batched else []), units]
     if list(state.shape) == wanted:
         return None
@@ -144,7 +144,7 @@ def _state(
     wrong = next(i for i, size in enumerate(wanted) if size != state.shape[i])
     if batched and wrong == len(wanted) - 2 and (not whole or state.shape[0] == rows[0]):
         have = state.shape[wrong]
-        if whole and not packed and have == x.shape[1 - dim] and not site.reached and run.iteration == 1:
+        if whole and not packed_batch and have == x.shape[1 - dim] and not site.reached and run.iteration == 1:
             return _swapped(layer, x, state, made, site)
         return batch_mismatch(run, state, tensor, have, batch, site, frames)
     fix = f"Give the state the shape {wanted}."
@@ -164,11 +164,6 @@ def _state(
         line = call.line if call and call is not found[0] else site.line
         return Cause("state-shape", line, message, fix, (made, "The layer that gets the state is made here."))
     return Cause("state-shape", found[1] if found else site.line, message, fix, passed)
-
-
-def _packed_batch(data: Value) -> int:
-    pack = data.call
-    return pack.inputs[1].size if pack and len(pack.inputs) > 1 else 0
 
 
 def _swapped(layer: nn.Module, x: Value, state: Value, made: Line, site: Site) -> Cause:
