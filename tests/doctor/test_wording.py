@@ -67,3 +67,12 @@ def test_the_other_end_of_a_mismatch_follows_it_as_a_note():
     error, note = report.findings
     assert (error.severity, note.severity, note.code, note.line) == ("error", "note", error.code, error.line + 1)
     assert error.beside is note and len(report.to_dict()["findings"]) == 2
+
+
+def test_the_fix_for_a_state_of_several_tensors_names_them_all():
+    with pytest.raises(RuntimeError), tt.doctor(quiet=True) as report:
+        rnn, state = nn.LSTM(1, 4), None
+        for x in torch.randn(2, 5, 3, 1):
+            y, state = rnn(x, state)
+            y.sum().backward()
+    assert "detach every tensor of `state` once per update" in report.findings[0].fix

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections import deque
 from dataclasses import dataclass, replace
 
@@ -202,21 +203,21 @@ class StaleGraph(Check):
         blank = self.starts.get(user.site)
         start = _kept_at(blank) if blank and blank.by_user else None
         other = (start, "The state is initialised here, only once.") if start else None
+        whole = re.sub(r"(\[\d+\])+`$", "`", what)  # `state[0]` is only the first tensor of `state`
         if find_shuffler(self.run, self.run.tape.calls):
             message = "The state is kept from one batch to the next, although the samples are shuffled and independent."
             fix = (
-                f"Reset {what} at the start of each batch. Detaching it would stop the error, but each sample would "
+                f"Reset {whole} at the start of each batch. Detaching it would stop the error, but each sample would "
                 "still start from another sample's state."
             )
             if start and start.function != "__init__":
                 return Cause("state-not-detached", start, message, fix, (line, "The old state is used here."))
             return Cause("state-not-detached", line, message, fix, other)
+        parts = what if whole == what else f"every tensor of {whole}"
         fix = (
-            f"If each batch continues the previous one, detach {what} once per update, before you use it again, or "
+            f"If each batch continues the previous one, detach {parts} once per update, before you use it again, or "
             "let tt.Stateful carry the state. If the batches are independent, reset it for each batch."
         )
-        if what.endswith("]`"):
-            fix += " Do the same for any other tensors of the state."
         return Cause("state-not-detached", line, "The state is not detached between updates.", fix, other)
 
     def _not_carried(self, backward: Backward, user: Origin | None, old: Origin, what: str) -> Cause:
