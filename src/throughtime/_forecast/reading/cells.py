@@ -122,6 +122,5 @@ def describe_cell(column: pd.Series, where: pd.Series) -> str:
 def refuse_cells(column: pd.Series, where: pd.Series, fault: str) -> None:
     """Raise an error about the first cell for which `where` is true, if any. `{}` in `fault` stands for the cell."""
     if where.any():
-        raise InputError(
-            f"{describe_cell(column, where)} {fault.format(quote(column.iloc[where.index[int(where.argmax())]]))}"
-        )
+        cell = column.iloc[where.index[int(where.argmax())]]
+        raise InputError(f"{describe_cell(column, where)} {fault.format(quote(cell))}")

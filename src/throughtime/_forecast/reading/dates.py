@@ -53,9 +53,8 @@ def read_clocks(text: pd.Series) -> tuple[np.ndarray, np.ndarray | None]:
     hour, minute, second, h, m = (to_float("0" + found[part]) for part in ("hour", "minute", "second", "h", "m"))
     hour = hour.where(found["half"] == "", hour % 12 + 12 * found["half"].isin(["P", "p"]))
     clocks, offsets = 3600 * hour + 60 * minute + second, (3600 * h + 60 * m) * np.where(found["sign"] == "-", -1, 1)
-    spans = (
-        offsets.nunique() > 2 and ((clocks + offsets) % 86_400).nunique() == 1
-    )  # 10:00-11:00 is a span, not an offset
+    # What looks like an offset may be the end of a span, as in 10:00-11:00.
+    spans = offsets.nunique() > 2 and ((clocks + offsets) % 86_400).nunique() == 1
     return as_timedelta(clocks), None if spans or (found["zone"] == "").all() else as_timedelta(offsets)
 
 

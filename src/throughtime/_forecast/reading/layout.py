@@ -93,9 +93,8 @@ def _find_header(rows: list[Row], kinds: dict[int, Kind]) -> tuple[list[Row], in
         units = under_a_row and sum(bool(_UNIT.fullmatch(cell)) for cell in filled) > len(filled) / 2
         fits = len(rows[index].cells) <= len(rows[first].cells)
         named = len({cell for n, cell in enumerate(rows[index].cells) if cell and n in kinds})
-        names_a_time = any(SURE_TIME_NAME.fullmatch(name_words(cell)) for cell in filled) - (
-            filled[0] in ("Ticker", "Symbols")
-        )
+        names_a_time = int(any(SURE_TIME_NAME.fullmatch(name_words(cell)) for cell in filled))
+        names_a_time -= filled[0] in ("Ticker", "Symbols")  # in an export of prices, this row is not the main one
         return fits, not rows[index].comment, named, -sum(map(is_value, filled)), names_a_time, not units, index
 
     def could_be_header(index: int) -> bool:
@@ -113,9 +112,8 @@ def _find_header(rows: list[Row], kinds: dict[int, Kind]) -> tuple[list[Row], in
     for index in range(0 if best is None else best + 1, first):
         row = rows[index]
         blank = all(kind(cell) == "missing" and not cell.startswith("-") for cell in row.cells)
-        detail = row.comment or (
-            kinds.get(0) == "date" and re.fullmatch(r"\D{4,}", row.cells[0])
-        )  # as in Released,2024
+        # Metadata has a word where the data has a date, as in "Released,2024".
+        detail = row.comment or (kinds.get(0) == "date" and re.fullmatch(r"\D{4,}", row.cells[0]))
         if _is_data(row, kinds) or (not detail and (blank or (best is not None and any(map(is_value, row.cells))))):
             first = index
             break

@@ -42,11 +42,8 @@ def find_keys(frame: pd.DataFrame, numbers: dict[str, np.ndarray], timeline: Tim
         spans = pd.Series(time).groupby(group := group_rows(frame, keys)).agg(["min", "max"])
         density = len(frame) / (spans["max"] - spans["min"] + 1).sum()
         labelled = set(keys) <= set(labels)
-        if (
-            density >= (0.5 if labelled else 0.9)
-            or set(keys) <= set(named)
-            or are_staggered_series(group, timeline.times, [])
-        ):
+        dense = density >= (0.5 if labelled else 0.9)
+        if dense or set(keys) <= set(named) or are_staggered_series(group, timeline.times, []):
             return keys
         if labelled:
             raise InputError(

@@ -68,8 +68,5 @@ def column_named(frame: pd.DataFrame, name: str, hint: str = "") -> str:
 
 
 def _matching(names: list[str], name: str) -> list[str]:
-    return (
-        [name]
-        if name in names
-        else [other for other in names if comparable(other) in (comparable(name), f"column {name}")]
-    )
+    spellings = (comparable(name), f"column {name}")
+    return [name] if name in names else [other for other in names if comparable(other) in spellings]

@@ -72,21 +72,19 @@ def _find_separator(lines: list[str]) -> str:
     sample = [line for line in sample if not _COMMENT.match(line)]
     split = {mark: [row.cells for line in sample for row in _split([line], mark)] for mark in "\t;|, "}
 
-    def in_most_lines(found: Iterator[object]) -> bool:
+    def mostly(found: Iterator[object]) -> bool:
         return sum(map(bool, found)) > len(sample) / 2
 
     def is_text(cell: str) -> bool:
         return kind(cell) == "text" or (kind(cell) == "date" and "," in cell)  # 12:00,5 only begins like a date
 
-    dividing = [
-        mark for mark in split if in_most_lines(len(cells) > 1 and any(map(is_value, cells)) for cells in split[mark])
-    ]
-    clean = [mark for mark in dividing if not in_most_lines(any(map(is_text, cells)) for cells in split[mark])]
+    dividing = [mark for mark in split if mostly(len(row) > 1 and any(map(is_value, row)) for row in split[mark])]
+    clean = [mark for mark in dividing if not mostly(any(map(is_text, row)) for row in split[mark])]
     if dividing and dividing[0] in "\t;|":
         return dividing[0]
     if _is_column_with_commas(lines, sample):
         return NO_SEPARATOR
-    if SPACES in clean and ("," not in clean or in_most_lines(re.search(r"\d,\d+ +[-+]?\d", line) for line in sample)):
+    if SPACES in clean and ("," not in clean or mostly(re.search(r"\d,\d+ +[-+]?\d", line) for line in sample)):
         return SPACES  # as in 1,5 2,5 3,5, where the commas are decimal marks
     return dividing[0] if dividing else NO_SEPARATOR if sample else ","
 

@@ -152,9 +152,8 @@ def _timestamps(
             return None
         name, stamps, sources = "date", pd.DatetimeIndex(days.astype("M8[us]")), []
     if stamps.is_normalized and clocks:
-        stamps += read_clocks(
-            normalize_column(frame[clocks[0]]).str.replace(r"^(\d+)\.(\d+)\.", r"\1:\2:", regex=True)
-        )[0]
+        with_colons = normalize_column(frame[clocks[0]]).str.replace(r"^(\d+)\.(\d+)\.", r"\1:\2:", regex=True)
+        stamps += read_clocks(with_colons)[0]
         sources.append(clocks[0])
     elif stamps.is_normalized:
         stamps += as_timedelta(parts.seconds(stamps.tz_localize(None).to_numpy()))
