@@ -33,7 +33,7 @@ from .eager import repeatable
 from .pull_guards import muted, on_copies
 from .saved import Saved, SavedTensorPolicy
 
-_at_work: list[bool] = []  # for each capture or pull in progress, on any thread: whether it protects saved tensors
+_in_progress: list[bool] = []  # for each capture or pull in progress, on any thread: whether it protects saved tensors
 _NOTHING = nullcontext()
 _COMPILED = "CompiledFunctionBackward"
 
@@ -86,7 +86,7 @@ class Graph:
         retain = retain or self.shared
         protects = retain and bool(self.functions)
         try:
-            _at_work.append(protects)
+            _in_progress.append(protects)
             quiet = muted(tables) if tables else _NOTHING
             with on_this_thread(), quiet, on_copies(self.functions) if protects else _NOTHING:
                 if self.compiled:  # the compiler's settings reach a backward pass only through `autograd.grad`
@@ -95,7 +95,7 @@ class Graph:
                 else:
                     found = iter(run_backward(outputs, given, retain, False, wanted, True, False))
         finally:
-            _at_work.remove(protects)
+            _in_progress.remove(protects)
         result = [None if tensor is None else next(found) for tensor in inputs]
         if into is not None:
             for (source, _), gradient in zip(sources, found, strict=True):
@@ -147,11 +147,11 @@ def capture(
         watch.arguments = copies
     hooks = torch.autograd.graph.saved_tensors_hooks(pack, _unpack if watch.private else Saved.get)
     try:
-        _at_work.append(False)
+        _in_progress.append(False)
         with hooks, autocast_uncached(), repeatable(), watch.active():
             result = fn(*refill(args, copies))
     finally:
-        _at_work.remove(False)
+        _in_progress.remove(False)
     with DisableTorchFunction():
         outputs = [watch.stand_in(tensor) for tensor in leaves(result)]
         found, nodes, shared = _walk(outputs, guard, watch)
@@ -177,9 +177,9 @@ def weights_among(sources: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
 
 
 def _unpack(saved: Saved) -> Tensor:
-    if not _at_work:
+    if not _in_progress:
         raise RuntimeError(ESCAPED)
-    if True in _at_work and saved.weight is None and _is_custom(running_node()):
+    if True in _in_progress and saved.weight is None and _is_custom(running_node()):
         return saved.get().clone()  # its backward may write to what it saved
     return saved.get()
 

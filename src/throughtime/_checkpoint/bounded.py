@@ -14,7 +14,8 @@ from .._interface.masks import Masks
 from .._nest import Nest, leaves, nbytes
 from .budget import Cost, plan, require
 from .grid import Grid
-from .recompute import Job, checkpointed
+from .job import Job
+from .recompute import checkpointed
 
 
 class Budget:

@@ -31,14 +31,14 @@ class Rows(NamedTuple):
         elif new is not None and (first := self.first(x)) is not None:
             state, new = select(new, first, state, self.state_dim), None
         if new is not None:
-            y, after = self._both(x, state, new, ~new if real is None else real & ~new)
+            y, after = self._call_twice(x, state, new, ~new if real is None else real & ~new)
         else:
             y, after = self.call(x, state if real is None else fill(real, state, self.state_dim))
         if real is None:
             return y, after
         return select(real, y, None, self.input_dim), select(~real, state, after, self.state_dim)
 
-    def _both(self, x: Nest, state: Nest, new: Tensor, going: Tensor) -> tuple[Nest, Nest]:
+    def _call_twice(self, x: Nest, state: Nest, new: Tensor, going: Tensor) -> tuple[Nest, Nest]:
         """Only the function knows its initial state, so call it a second time, with None, for the rows that start."""
         if not going.any() and (new.all() or None not in axes_of(self.state_dim, state)):
             return self.call(x, None)

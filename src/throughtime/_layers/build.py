@@ -17,7 +17,8 @@ from .builtin.own_forward import OwnForwardLayer, as_cell
 from .builtin.stock import Stock
 from .chain import chained
 from .compiled.layer import ProgramLayer
-from .custom.loops import CellLoop, MultistepLayer, is_plain
+from .custom.loops import CellLoop, MultistepLayer
+from .custom.state_checks import is_plain
 from .custom.stateless import Stateless
 from .framewise import Framewise
 from .kinds import Layers as Layers

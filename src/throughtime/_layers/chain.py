@@ -144,7 +144,7 @@ class Staged(Chain):
     def record(
         self, x: Nest, state: States, masks: Masks, past: Trace | None, keep: int, sliding: bool
     ) -> tuple[Nest, States, Trace]:
-        assert past is None or isinstance(past, _Traces)
+        assert past is None or isinstance(past, _StagedTrace)
         after: States = []
         traces: list[Trace] = []
         need_dx = needs_gradient(x)
@@ -155,7 +155,7 @@ class Staged(Chain):
             x = tree_map(lambda leaf, needed=need_dx: as_leaf(leaf, needed), x)
             after += own
             traces.append(trace)
-        return x, after, _Traces(self, traces)
+        return x, after, _StagedTrace(self, traces)
 
     def adopt(self, exported: Nest, need_dx: bool) -> Trace:
         if len(exported.get("stages", ())) != len(self.stages):
@@ -164,10 +164,10 @@ class Staged(Chain):
         for stage, own in zip(self.stages, exported["stages"], strict=True):
             traces.append(stage.adopt(own, need_dx))
             need_dx = need_dx or bool(traces[-1].sources())
-        return _Traces(self, traces)
+        return _StagedTrace(self, traces)
 
 
-class _Traces(Trace):
+class _StagedTrace(Trace):
     """The trace of a `Staged` chain: one trace for each stage."""
 
     def __init__(self, layer: Staged, traces: Sequence[Trace]) -> None:
@@ -177,18 +177,18 @@ class _Traces(Trace):
     def summable(self) -> bool:
         return all(trace.summable for trace in self.traces)
 
-    def last(self, steps: int) -> "_Traces":
-        return _Traces(self.layer, [trace.last(steps) for trace in self.traces])
+    def last(self, steps: int) -> "_StagedTrace":
+        return _StagedTrace(self.layer, [trace.last(steps) for trace in self.traces])
 
-    def before(self, steps: int) -> "_Traces":
-        return _Traces(self.layer, [trace.before(steps) for trace in self.traces])
+    def before(self, steps: int) -> "_StagedTrace":
+        return _StagedTrace(self.layer, [trace.before(steps) for trace in self.traces])
 
-    def kept(self, steps: int) -> "_Traces":
-        return _Traces(self.layer, [trace.kept(steps) for trace in self.traces])
+    def kept(self, steps: int) -> "_StagedTrace":
+        return _StagedTrace(self.layer, [trace.kept(steps) for trace in self.traces])
 
-    def cut(self) -> "_Traces":
+    def cut(self) -> "_StagedTrace":
         traces = [trace.cut() for trace in self.traces]
-        return self if traces == self.traces else _Traces(self.layer, traces)
+        return self if traces == self.traces else _StagedTrace(self.layer, traces)
 
     def sources(self) -> list[Tensor]:
         return unique(source for trace in self.traces for source in trace.sources())

@@ -17,7 +17,8 @@ from .._autograd.parts import parts_of
 from .._checkpoint.bounded import Budget, hold
 from .._checkpoint.budget import DEFAULT, Plan, parse_count, parse_memory, require
 from .._checkpoint.grid import Grid
-from .._checkpoint.recompute import Job, checkpointed
+from .._checkpoint.job import Job
+from .._checkpoint.recompute import checkpointed
 from .._interface.inputs import as_mask, leading_shape
 from .._interface.layer import device_of, moved, pieces_of
 from .._interface.masks import fill, select

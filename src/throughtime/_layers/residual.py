@@ -44,6 +44,8 @@ def inner_states(state: Nest, count: int, many: bool) -> States:
 
 
 class ResidualLayer(AutogradLayer):
+    """A `tt.Residual` as a `Layer`. It counts as one of the user's layers, and `inner` runs those inside it."""
+
     def __init__(self, module: nn.Module, initial: Nest, stages: Sequence[Layer], many: bool) -> None:
         inner = self.inner = cast(Layer, chained(stages))
         dims = [dim for stage in stages if stage.stateful for dim in stage.batch_dims] or [0]
@@ -62,36 +64,38 @@ class ResidualLayer(AutogradLayer):
         stages = [stage.with_context(context) for stage in self.stages]
         return type(self)(self.modules[0], self.initial[0], stages, self.many)
 
-    def _opened(self, state: States) -> States:
+    def inner_state(self, state: States) -> States:
+        """This layer's one entry of state, as one entry for each layer inside."""
         return inner_states(state[0], len(self.inner.modules), self.many)
 
-    def _closed(self, state: States) -> States:
+    def outer_state(self, state: States) -> States:
+        """The inverse of `inner_state`."""
         return [state if self.many and self.stateful else state[0]]
 
-    def _own(self, x: Nest) -> Nest:
+    def _protected(self, x: Nest) -> Nest:
         """A copy of the input if the first layer might write to it, as ``nn.ReLU(inplace=True)`` does."""
         return x if isinstance(self.stages[0], Stock) else tree_map(Tensor.clone, x)
 
     def run(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
-        y, after = self.inner.run(self._own(x), self._opened(state), masks)
-        return _sum(x, y, masks.real), self._closed(after)
+        y, after = self.inner.run(self._protected(x), self.inner_state(state), masks)
+        return _sum(x, y, masks.real), self.outer_state(after)
 
     def run_all(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
-        y, after = self.inner.run_all(self._own(x), self._opened(state), masks)
-        return _sum(x, y, masks.real), self._closed(after)
+        y, after = self.inner.run_all(self._protected(x), self.inner_state(state), masks)
+        return _sum(x, y, masks.real), self.outer_state(after)
 
     def step_form(self) -> StepForm | None:
         form = self.inner.step_form()
         return form and form._replace(key=("residual", self.many, form.key), stateful=[self.stateful])
 
     def step(self, x_t: Nest, state: States, begin: Begin) -> tuple[Nest, States]:
-        y_t, after = self.inner.step(self._own(x_t), self._opened(state), begin)
-        return _sum(x_t, y_t, None), self._closed(after)
+        y_t, after = self.inner.step(self._protected(x_t), self.inner_state(state), begin)
+        return _sum(x_t, y_t, None), self.outer_state(after)
 
     def choices(self, x: Nest, state: States, use: Use) -> list[Choice]:
         """The choice of the slowest layer inside that has a state."""
-        inside = use if use is Use.RUN or isinstance(self, _Recorded) else Use.CAPTURED
-        found = self.inner.choices(self._own(x), self._opened(state), inside)
+        inside = use if use is Use.RUN or isinstance(self, _RecordedResidual) else Use.CAPTURED
+        found = self.inner.choices(self._protected(x), self.inner_state(state), inside)
         found = [each for each, module in zip(found, self.inner.modules, strict=True) if has_state(module)] or found
         return [max(found, key=lambda each: _SLOWNESS.get(each.engine, 0))]
 
@@ -99,13 +103,13 @@ class ResidualLayer(AutogradLayer):
         core, top = self.inner.split(sliding)
         if core is None:
             return self
-        return _Recorded(self.modules[0], self.initial[0], [core] if top is None else [core, top], self.many)
+        return _RecordedResidual(self.modules[0], self.initial[0], [core] if top is None else [core, top], self.many)
 
     def signature(self) -> tuple[Any, ...]:
         return type(self), self.inner.signature()
 
     def check_state(self, state: States, batch: int, name: str) -> None:
-        self.inner.check_state(self._opened(state), batch, name)
+        self.inner.check_state(self.inner_state(state), batch, name)
 
     def check_pieces(self, masks: Masks, in_time: bool) -> None:
         self.inner.check_pieces(masks, in_time)
@@ -123,7 +127,7 @@ def _sum(x: Nest, y: Nest, real: Tensor | None) -> Nest:
     return tree_map(torch.add, y, x if real is None else select(real, x, None, 0))
 
 
-class _Recorded(ResidualLayer):
+class _RecordedResidual(ResidualLayer):
     """A `Residual` under a window. Its layers keep their own trace, so that they still run on their engines."""
 
     def __init__(self, module: nn.Module, initial: Nest, stages: Sequence[Layer], many: bool) -> None:
@@ -133,23 +137,23 @@ class _Recorded(ResidualLayer):
     def record(
         self, x: Nest, state: States, masks: Masks, past: Trace | None, keep: int, sliding: bool
     ) -> tuple[Nest, States, Trace]:
-        assert past is None or isinstance(past, _Skipped)
-        entering = self._opened(state)
+        assert past is None or isinstance(past, _ResidualTrace)
+        entering = self.inner_state(state)
         y, after, trace = self.inner.record(x, entering, masks, past and past.inner, keep, sliding)
         if state[0] is not None and len(leaves(entering)) != len(leaves(after)):
             raise ValueError("Under a window, give each layer in a Residual a state, or give the Residual None.")
         with torch.no_grad():
             y = _sum(x, y, masks.real)
         real = masks.real if masks.real is None else masks.real.clone()
-        return y, self._closed(after), _Skipped(trace, [len(leaves(own)) for own in after], real)
+        return y, self.outer_state(after), _ResidualTrace(trace, [len(leaves(own)) for own in after], real)
 
     def adopt(self, exported: Nest, need_dx: bool) -> Trace:
         if "residual" not in exported:
             raise foreign_history()
-        return _Skipped(self.inner.adopt(exported["residual"], need_dx), exported["sizes"])
+        return _ResidualTrace(self.inner.adopt(exported["residual"], need_dx), exported["sizes"])
 
 
-class _Skipped(Trace):
+class _ResidualTrace(Trace):
     """The trace of a `Residual`: that of its layers, plus the gradient through the skip connection.
 
     `sizes` counts the tensors in each inner layer's state. `real` is the padding mask of the newest call, if it had
@@ -163,19 +167,19 @@ class _Skipped(Trace):
     def summable(self) -> bool:
         return self.inner.summable
 
-    def last(self, steps: int) -> "_Skipped":
-        return _Skipped(self.inner.last(steps), self.sizes, self.real)
+    def last(self, steps: int) -> "_ResidualTrace":
+        return _ResidualTrace(self.inner.last(steps), self.sizes, self.real)
 
-    def before(self, steps: int) -> "_Skipped":
+    def before(self, steps: int) -> "_ResidualTrace":
         real = None if self.real is None else self.real[: max(0, len(self.real) - steps)]
-        return _Skipped(self.inner.before(steps), self.sizes, real)
+        return _ResidualTrace(self.inner.before(steps), self.sizes, real)
 
-    def kept(self, steps: int) -> "_Skipped":
-        return _Skipped(self.inner.kept(steps), self.sizes)
+    def kept(self, steps: int) -> "_ResidualTrace":
+        return _ResidualTrace(self.inner.kept(steps), self.sizes)
 
-    def cut(self) -> "_Skipped":
+    def cut(self) -> "_ResidualTrace":
         inner = self.inner.cut()
-        return self if inner is self.inner else _Skipped(inner, self.sizes, self.real)
+        return self if inner is self.inner else _ResidualTrace(inner, self.sizes, self.real)
 
     def sources(self) -> list[Tensor]:
         return self.inner.sources()
@@ -186,10 +190,10 @@ class _Skipped(Trace):
         supply = iter((dstate[0] if dstate else ()) or [None] * sum(self.sizes))
         dx, entering = self.inner.pull(dy, [list(islice(supply, size)) for size in self.sizes], window, need_dx, into)
         if need_dx and dy:
-            dx = [add(inner, self._around(given)) for inner, given in zip(dx, dy, strict=True)]
+            dx = [add(inner, self._through_skip(given)) for inner, given in zip(dx, dy, strict=True)]
         return Pull(dx, [[part for own in entering for part in own]])
 
-    def _around(self, dy: Tensor | None) -> Tensor | None:
+    def _through_skip(self, dy: Tensor | None) -> Tensor | None:
         """The gradient that goes through the skip connection, for all steps of the trace."""
         if dy is None:
             return None

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._checkpoint.budget import Plan, require
 from .._checkpoint.grid import Grid, Joined
-from .._checkpoint.recompute import Job, checkpointed
+from .._checkpoint.job import Job
+from .._checkpoint.recompute import checkpointed
 from .._compiler.purity import why_opaque
 from .._compiler.recording import warn_user
 from .._compiler.rows_apart import why_rows_mix

@@ -30,7 +30,7 @@ class Pool:
         self.waiting = set() if stream.pending is None else set(stream.pending.nonzero()[:, 0].tolist())
         self.stepper, self.state = Stepper(layer), stream.carry.state
         if self.batch:
-            self._hold(self.state, self.batch, self.batch)
+            self._allocate(self.state, self.batch, self.batch)
 
     def stream(self) -> Stream:
         """A copy of all rows, as an ordinary `Stream`."""
@@ -65,9 +65,9 @@ class Pool:
         layout, end = self.stepper.layout, max(ids) + 1
         self.layer, self.backend, self.stepper = layer, backend, Stepper(layer)
         if not self.batch:
-            self._hold(after, len(ids), end, keep=False)
+            self._allocate(after, len(ids), end, keep=False)
         elif end > self.room or layout != self.stepper.layout:
-            self._hold(self.state, self.room, self.room if end <= self.room else max(end, 2 * self.room))
+            self._allocate(self.state, self.room, self.room if end <= self.room else max(end, 2 * self.room))
         index = torch.tensor(ids, device="cpu")
         for table, dim, rows in zip(*self.tensors, leaves(after), strict=True):
             table.index_copy_(dim, index.to(table.device), rows.to(table.dtype))
@@ -95,7 +95,7 @@ class Pool:
             table.index_copy_(dim, index, after if after.dtype is table.dtype else after.to(table.dtype))
         return y_t
 
-    def _hold(self, state: States, rows: int, room: int, keep: bool = True) -> None:
+    def _allocate(self, state: States, rows: int, room: int, keep: bool = True) -> None:
         """Allocate `room` rows in the form of `state`, which has `rows` rows. With `keep`, copy its values in."""
         dims, tables = _row_dims(self.layer, state, rows), []
         with torch.inference_mode(False), torch.no_grad():

@@ -21,7 +21,7 @@ from .._layers.compiled.layer import ProgramLayer
 from .._layers.custom.loops import CellLoop
 from .._layers.custom.stateless import Stateless
 from .._layers.framewise import Framewise
-from .._layers.residual import ResidualLayer, inner_states
+from .._layers.residual import ResidualLayer
 from .._layers.wrappers import Cell, Multistep
 from .._nest import Dims, Nest, copied, tree_map
 from .._torch_private import children_of
@@ -101,7 +101,7 @@ class _Cells(_Stage):
         return y_t, copied(state)
 
 
-class _Skip(_Stage):
+class _Residual(_Stage):
     """A `Residual`, whose layers have a stepper of their own."""
 
     layer: ResidualLayer
@@ -117,11 +117,10 @@ class _Skip(_Stage):
         return not is_hooked(self.layer.modules[0]) and self.inner.holds(inner)
 
     def pack(self, state: States, batch: int) -> Any:
-        return self.inner.pack(inner_states(state[0], len(self.inner.modules), self.layer.many), batch)
+        return self.inner.pack(self.layer.inner_state(state), batch)
 
     def unpack(self, packed: Any) -> States:
-        state = self.inner.unpack(packed)
-        return [state if self.layer.many and self.layer.stateful else state[0]]
+        return self.layer.outer_state(self.inner.unpack(packed))
 
     def batch_dims(self) -> Dims:
         return self.inner.batch_dims()
@@ -237,7 +236,7 @@ def _stage(layer: Layer) -> _Stage:
         if not insists:
             return _Torch(layer)
     if type(layer) is ResidualLayer:
-        return _Skip(layer)
+        return _Residual(layer)
     if type(layer) is Stateless and (frames := _Frames(layer)).holds():
         return frames
     return _Cells(layer) if type(layer) is CellLoop else _Stage(layer)

@@ -127,7 +127,7 @@ def batch_over_time(
         if alike and all(block.summable for block in past) and _has_rows_only(layer, states[-1]):
             # The steps that become history must not hold on to the others.
             spans = [slice(*span) for span in pairwise(sorted({first, max(first, steps - keep), steps}))]
-            folded = _folded(layer, x, states, masks, spans, keeper, keep, verdict)
+            folded = _batched_blocks(layer, x, states, masks, spans, keeper, keep, verdict)
         rest = folded or [singles.get(t) or single(t) for t in range(first, steps)]
     for block in rest if alike and (folded or not verdict.asserts) else ():
         block.summable = True
@@ -141,7 +141,7 @@ def _has_rows_only(layer: Layer, state: States) -> bool:
     return layer.context is None and None not in axes_of(list(layer.batch_dims), list(state))
 
 
-def _folded(
+def _batched_blocks(
     layer: Layer,
     x: Nest,
     states: list[States],

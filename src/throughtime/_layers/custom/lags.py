@@ -60,7 +60,7 @@ def sweep(
     """
     total, end = ends[-1], len(blocks) - 1
     dims = [state_axes(layer, block.after) for block in blocks]
-    flight = {end: _shifted([None] * len(last), last, dims[end], blocks[end].steps)}
+    flight = {end: _joined_steps([None] * len(last), last, dims[end], blocks[end].steps)}
     totals = dict(flight)
     for lag in range(1, min(window, total)):
         entering: dict[int, Cotangents] = {}
@@ -76,7 +76,7 @@ def sweep(
                 else nothing
             )
             outer = rows_of_steps(entering[i + 1], dims[i], blocks[i + 1].steps, 0, 1) if i + 1 in entering else nothing
-            flight[i] = _shifted(inner, outer, dims[i], blocks[i].steps)
+            flight[i] = _joined_steps(inner, outer, dims[i], blocks[i].steps)
             totals[i] = list(map(add, totals.get(i, nothing), flight[i]))
     return totals
 
@@ -105,7 +105,7 @@ def rows_of_steps(parts: Cotangents, dims: list[int], steps: int, start: int, st
     ]
 
 
-def _shifted(inner: Cotangents, outer: Cotangents, dims: list[int], steps: int) -> Cotangents:
+def _joined_steps(inner: Cotangents, outer: Cotangents, dims: list[int], steps: int) -> Cotangents:
     """Join the rows of all steps but the last (`inner`) with those of the last (`outer`). None stands for zeros."""
     if steps == 1:
         return outer

@@ -5,36 +5,33 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from enum import Enum
 from itertools import repeat
-from numbers import Number
-from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._autograd.capture_mode import address, watching
+from ..._autograd.capture_mode import address
 from ..._compiler.recording import warn_user
 from ..._interface.layer import LOOP, Begin, Choice, Layer, States, Step, StepForm, Use, batch_of, frames_of, steps_of
 from ..._interface.masks import Masks, fill
 from ..._interface.mixing import Unmixed, refuse_mixing
 from ..._interface.rows import Rows, widened
-from ..._nest import Dims, Nest, axes_of, constants, describe, gather, leaves, tree_map
-from ..._torch_private import DisableTorchFunction, tensor_hooks_of
+from ..._nest import Nest, describe, gather, leaves, tree_map
 from ..observer import observed
 from ..wrappers import Cell, Multistep, Recurrent
 from .graph_trace import AutogradLayer
+from .state_checks import (
+    batch_sizes,
+    check_nests,
+    check_rows,
+    count_hooks,
+    warn_of_hooks,
+)
 
 _NOTHING = nullcontext()
 _PARTIAL_START = "starting some rows of a Cell that has no init="
 _LAYOUTS = ("[time, batch, ...]", "[batch, time, ...]")
-_HOOK_ON_STATE = (
-    "A cell registers a hook on the state that it is given, and its state is also its output. In a plain loop the hook "
-    "would also get the gradient of the previous output. Across calls, inside a window and with compile=True, it gets "
-    "only the gradient that comes back through the state. Put the hook on the new state, before you return it."
-)
-_PLAIN = (NoneType, Number, str, bytes, Enum, torch.dtype, torch.device)
 
 
 def first_state(wrapper: Recurrent, initial: Nest) -> Callable[[Nest], Nest]:
@@ -42,38 +39,6 @@ def first_state(wrapper: Recurrent, initial: Nest) -> Callable[[Nest], Nest]:
     if initial is not None:
         return lambda x_t: widened(initial, len(leaves(x_t)[0]), wrapper.batch_dim)
     return (lambda _: None) if wrapper.init is None else observed(wrapper, wrapper.init, [0], [wrapper.batch_dim])
-
-
-def _batch_sizes(state: Nest, dims: Dims) -> list[int]:
-    pairs = zip(leaves(state), axes_of(dims, state), strict=True)
-    return [leaf.shape[axis] for leaf, axis in pairs if axis is not None and leaf.ndim > axis]
-
-
-def is_plain(nest: Nest) -> bool:
-    """Whether the nest holds only tensors and plain values, and no object that could contain a hidden tensor."""
-    return all(isinstance(value, _PLAIN) for value in constants(nest))
-
-
-def check_rows(states: States, batch_dims: Sequence[Dims], batch: int, name: str) -> None:
-    """Raise an error if no tensor of a layer's state has the right batch size. Some may have no batch axis."""
-    for state, dim in zip(states, batch_dims, strict=True):
-        if (sizes := _batch_sizes(state, dim)) and batch not in sizes:
-            raise ValueError(
-                f"Expected {name} with a batch of {batch} on axis {dim}, but got {describe(state)}. "
-                "If its batch is on another axis, give the wrapper batch_dim=."
-            )
-
-
-def check_nests(state: Nest, first: Nest, last: Nest) -> None:
-    """Raise an error for objects that could hide a tensor, and if the `first` and `last` outputs cannot be stacked."""
-    for value in constants((state, first)):
-        if not isinstance(value, _PLAIN):
-            raise TypeError(
-                f"A layer's state and output must be tensors in tuples, lists, dicts and dataclasses, but one holds a "
-                f"{type(value).__name__}, whose gradient could not be followed. Make it a dataclass or a NamedTuple."
-            )
-    if first is not last and constants(first) != constants(last):
-        raise TypeError("Every part of a cell's output that changes from step to step must be a tensor.")
 
 
 class CellLoop(AutogradLayer):
@@ -87,7 +52,7 @@ class CellLoop(AutogradLayer):
         if not any(cell.takes_context for cell in self.cells):
             return self
         layer = copy.copy(self)
-        layer.context = _apart(context) if self.cells[0].compiled else context
+        layer.context = _as_program_input(context) if self.cells[0].compiled else context
         return layer
 
     def _calls(self, rows: int, real: Tensor | None = None) -> list[Step]:
@@ -146,7 +111,7 @@ class CellLoop(AutogradLayer):
         frames, state = frames_of(x), list(state)
         outputs, states = [], []
         unchecked, entering = masks.real is not None, leaves(state)
-        hooks = _hooks_on(entering)
+        hooks = count_hooks(entering)
         for steps, new, real in masks.stretches(len(frames)):
             if not rows or self.context is not None:
                 rows = self._rows(batch_of(x), real)
@@ -163,8 +128,8 @@ class CellLoop(AutogradLayer):
                 if every:
                     states.append(tree_map(Tensor.clone, state))
         check_nests(state, outputs[0], outputs[-1])
-        if _hooks_on(entering) > hooks and not {*map(id, leaves(outputs[-1]))}.isdisjoint(map(id, leaves(state))):
-            _warn_of_hooks(entering)
+        if count_hooks(entering) > hooks and not {*map(id, leaves(outputs[-1]))}.isdisjoint(map(id, leaves(state))):
+            warn_of_hooks(entering)
         return gather(torch.stack, outputs), states or [state]
 
     def check_state(self, state: States, batch: int, name: str) -> None:
@@ -179,7 +144,7 @@ class CellLoop(AutogradLayer):
             refuse_mixing(unknown, _PARTIAL_START)
 
 
-def _apart(context: Nest) -> Nest:
+def _as_program_input(context: Nest) -> Nest:
     """The context in the form that programs expect: dense tensors that share no memory and are not weights."""
     seen: set[int] = set()
 
@@ -189,20 +154,6 @@ def _apart(context: Nest) -> Nest:
         return leaf.clone(memory_format=torch.contiguous_format) if shared else leaf.view_as(leaf)
 
     return tree_map(own, context)
-
-
-def _hooks_on(tensors: Sequence[Tensor]) -> int:
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return 0
-    with DisableTorchFunction():
-        return sum([len(tensor_hooks_of(tensor) or ()) for tensor in tensors])
-
-
-def _warn_of_hooks(entering: Sequence[Tensor]) -> None:
-    """Warn of hooks on an incoming state, unless this is a piece of a call with ``memory=``, where they are exact."""
-    watch = watching()
-    if watch is None or not watch.moves_hooks or not {*map(id, entering)} <= {*map(id, watch.arguments)}:
-        warn_user(_HOOK_ON_STATE)
 
 
 def _once(value: Tensor | None) -> Iterator[Tensor | None]:
@@ -255,7 +206,7 @@ class MultistepLayer(AutogradLayer):
 
         Any other mismatch gives a warning, because `batch_dim` may simply be missing.
         """
-        if not (sizes := _batch_sizes(state, self.batch_dims[0])) or batch in sizes:
+        if not (sizes := batch_sizes(state, self.batch_dims[0])) or batch in sizes:
             return
         other = not self.wrapper.batch_first
         message = (

@@ -18,8 +18,8 @@ from ..._checkpoint.bounded import hold
 from ..._checkpoint.budget import piece
 from ..._checkpoint.check import RecomputeCheck
 from ..._checkpoint.grid import Grid, Joined, Scattered
+from ..._checkpoint.job import forward_watch, run_piece_checks
 from ..._checkpoint.python_replay import PythonReplay
-from ..._checkpoint.recompute import first_piece_watch, run_piece_checks
 from ..._nest import Nest, detached, leaves, refill
 from .window import Call, Carry, Window
 
@@ -28,10 +28,10 @@ _WHAT = "a call with memory="
 
 def in_pieces(window: Window, call: Call, carry: Carry, length: int) -> tuple[Nest, Carry]:
     """The same result as ``window.run(call, carry)``, with the activations of only `length` steps alive at a time."""
-    return _Replay(window, call, carry, length).forward()
+    return _SlidingRun(window, call, carry, length).forward()
 
 
-class _Replay:
+class _SlidingRun:
     """One call in pieces. `forward` and `backward` both go through the pieces with `run`."""
 
     def __init__(self, window: Window, call: Call, carry: Carry, length: int) -> None:
@@ -39,7 +39,7 @@ class _Replay:
         self.grid, self.pieces = Grid((call.steps,)), -(-call.steps // length)
         self.device = call.layer.device or leaves(call.x)[0].device
         self.python = PythonReplay(call.layer.modules)
-        self.witness = RecomputeCheck(self.pieces, self.device, _WHAT)
+        self.check = RecomputeCheck(self.pieces, self.device, _WHAT)
         self.used: set[int] = set()
 
     def run(self, again: bool) -> Iterator[tuple[int, slice, Nest, Nest, Graph, Carry]]:
@@ -58,7 +58,7 @@ class _Replay:
                 y, carry = self.window.run(call, carry)
                 return y, carry.state
 
-            watch = CaptureMode(lasting=False) if again else first_piece_watch(index)
+            watch = CaptureMode(lasting=False) if again else forward_watch(index)
             with self.python.as_in_forward() if again else nullcontext():
                 result, graph = capture(advance, (), watch)
             run_piece_checks(watch, graph)
@@ -79,34 +79,34 @@ class _Replay:
         for _, steps, x, result, graph, carry in self.run(again=False):  # noqa: B007
             joined.write(steps, result[0])
             sources = [source for source, _ in graph.sources if self.place(source) is None]
-            self.witness.note(x, result, sources)
+            self.check.note(x, result, sources)
             self.sources = unique([*self.sources, *sources])
             del result, graph
-        self.setting = ModuleContext(self.call.layer.modules, self.device)
+        self.settings = ModuleContext(self.call.layer.modules, self.device)
         self.python.seal()
         self.outputs = len(leaves(joined.nest))
         inputs = leaves(self.call.x)
-        layer, constants = self.call.layer, self.setting.not_rewound(self.python.constants(self.used))
-        self.witness.seal(inputs, self.sources, [*constants, *leaves((layer.context, layer.initial, self.start.state))])
+        layer, constants = self.call.layer, self.settings.not_rewound(self.python.constants(self.used))
+        self.check.seal(inputs, self.sources, [*constants, *leaves((layer.context, layer.initial, self.start.state))])
         hold(0 if self.call.budget is None else self.call.budget.memory)
         whole = (joined.nest, carry.state)
         y, state = refill(whole, attach(leaves(whole), [*inputs, *self.sources], self.backward, _WHAT))
         return y, carry._replace(state=state)
 
     def backward(self, cotangents: Cotangents) -> Cotangents:
-        self.witness.check_unchanged()
+        self.check.check_unchanged()
         dy, dstate = cotangents[: self.outputs], cotangents[self.outputs :]
         dx, into = Scattered(self.grid, leaves(self.call.x)), Gradients(own=True)
-        with self.python.again(), self.setting.again(self.moment), outside(self.sources), torch.enable_grad():
+        with self.python.again(), self.settings.again(self.moment), outside(self.sources), torch.enable_grad():
             self.python.rewind({})
             for index, steps, x, result, graph, _ in self.run(again=True):
                 last = dstate if index == self.pieces - 1 else [None] * (len(graph.outputs) - len(dy))
                 with torch.no_grad():
-                    self.witness.compare(index, x, result, (source for source, _ in graph.sources))
+                    self.check.compare(index, x, result, (source for source, _ in graph.sources))
                     graph.pull([*(None if whole is None else whole[steps] for whole in dy), *last], into, retain=False)
                     for source, _ in graph.sources:
                         if (place := self.place(source)) is not None:
                             dx.add(*place, into.pop(source))
                 del result, graph
-        self.witness.conclude()
+        self.check.conclude()
         return [*dx.wholes, *into.of(self.sources)]

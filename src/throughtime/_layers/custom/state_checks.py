@@ -1,0 +1,70 @@
+"""Checks of the states and outputs that the user's cells return, and of hooks on their states."""
+
+from collections.abc import Sequence
+from enum import Enum
+from numbers import Number
+from types import NoneType
+
+import torch
+from torch import Tensor
+
+from ..._autograd.capture_mode import watching
+from ..._compiler.recording import warn_user
+from ..._interface.layer import States
+from ..._nest import Dims, Nest, axes_of, constants, describe, leaves
+from ..._torch_private import DisableTorchFunction, tensor_hooks_of
+
+_HOOK_ON_STATE = (
+    "A cell registers a hook on the state that it is given, and its state is also its output. In a plain loop the hook "
+    "would also get the gradient of the previous output. Across calls, inside a window and with compile=True, it gets "
+    "only the gradient that comes back through the state. Put the hook on the new state, before you return it."
+)
+_PLAIN = (NoneType, Number, str, bytes, Enum, torch.dtype, torch.device)
+
+
+def batch_sizes(state: Nest, dims: Dims) -> list[int]:
+    """The size of each tensor of `state` along its batch axis, for those that have one."""
+    pairs = zip(leaves(state), axes_of(dims, state), strict=True)
+    return [leaf.shape[axis] for leaf, axis in pairs if axis is not None and leaf.ndim > axis]
+
+
+def is_plain(nest: Nest) -> bool:
+    """Whether the nest holds only tensors and plain values, and no object that could contain a hidden tensor."""
+    return all(isinstance(value, _PLAIN) for value in constants(nest))
+
+
+def check_rows(states: States, batch_dims: Sequence[Dims], batch: int, name: str) -> None:
+    """Raise an error if no tensor of a layer's state has the right batch size. Some may have no batch axis."""
+    for state, dim in zip(states, batch_dims, strict=True):
+        if (sizes := batch_sizes(state, dim)) and batch not in sizes:
+            raise ValueError(
+                f"Expected {name} with a batch of {batch} on axis {dim}, but got {describe(state)}. "
+                "If its batch is on another axis, give the wrapper batch_dim=."
+            )
+
+
+def check_nests(state: Nest, first: Nest, last: Nest) -> None:
+    """Raise an error for objects that could hide a tensor, and if the `first` and `last` outputs cannot be stacked."""
+    for value in constants((state, first)):
+        if not isinstance(value, _PLAIN):
+            raise TypeError(
+                f"A layer's state and output must be tensors in tuples, lists, dicts and dataclasses, but one holds a "
+                f"{type(value).__name__}, whose gradient could not be followed. Make it a dataclass or a NamedTuple."
+            )
+    if first is not last and constants(first) != constants(last):
+        raise TypeError("Every part of a cell's output that changes from step to step must be a tensor.")
+
+
+def count_hooks(tensors: Sequence[Tensor]) -> int:
+    """How many gradient hooks the tensors have in all."""
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return 0
+    with DisableTorchFunction():
+        return sum([len(tensor_hooks_of(tensor) or ()) for tensor in tensors])
+
+
+def warn_of_hooks(entering: Sequence[Tensor]) -> None:
+    """Warn of hooks on an incoming state, unless this is a piece of a call with ``memory=``, where they are exact."""
+    watch = watching()
+    if watch is None or not watch.moves_hooks or not {*map(id, entering)} <= {*map(id, watch.arguments)}:
+        warn_user(_HOOK_ON_STATE)
