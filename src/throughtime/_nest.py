@@ -79,11 +79,13 @@ def leaves(nest: Nest) -> list[Tensor]:
     # The common containers skip pytree, whose cost is that of a small cell's whole step.
     if isinstance(nest, Tensor):
         return [nest]
-    if nest is None:
-        return []
-    return [
-        leaf for child in (nest if type(nest) in (tuple, list) else _children(nest) or ()) for leaf in leaves(child)
-    ]
+    found = []
+    for child in nest if type(nest) in (tuple, list) else () if nest is None else _children(nest) or ():
+        if type(child) is Tensor:
+            found.append(child)
+        elif child is not None:
+            found += leaves(child)
+    return found
 
 
 def _children(nest: Nest) -> list[Nest] | None:
@@ -124,7 +126,7 @@ def tree_map(fn: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
         return None
     kind = type(nest)
     if kind in (tuple, list) and not others:
-        return kind([tree_map(fn, child) for child in nest])
+        return kind([fn(child) if type(child) is Tensor else tree_map(fn, child) for child in nest])
     if kind in (tuple, list) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         if not all(isinstance(other, tuple | list) and len(other) == len(nest) for other in others):
             raise _unlike(nest, others)

@@ -1,5 +1,6 @@
 """What must be saved and restored so that steps give the same result when they are run again."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -39,9 +40,13 @@ def reseed(device: torch.device) -> None:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return None
+    kind = _autocast_type(device)
+    return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
+
+
+@functools.cache
+def _autocast_type(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

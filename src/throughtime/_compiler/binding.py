@@ -82,6 +82,7 @@ class Binding:
         self.device = roots[recording.inputs[0].root].tensor.device
         self.batch = recording.inputs[0].shape[0]
         self.like = torch.empty(0, dtype=self.dtype, device=self.device)
+        self.is_cpu_float32 = self.like.is_cpu and self.dtype is torch.float32
         self._reached: dict[Any, Reached] = {}
         self._refs = [root.ref for root in roots]
         self._recipes = [self._recipe(key) for key in keys]
@@ -110,6 +111,7 @@ class Binding:
         used = read | {ref.root for ref in (*forward, *(ref for op in self._before for ref in op.inputs))}
         self.sources = [root for root, _ in sources]
         self.outside = sorted({i for i in used if roots[i].kind == "outside"} | set(self.sources))
+        self.position = {root: index for index, root in enumerate(self.outside)}
         self.weights = [root for root in self.outside if _learns(roots[root].tensor)]
         self.computes = bool(self._before or self._later or finishing)  # with torch's operations
         self.numbers = [key for key in keys if isinstance(key, float)]
@@ -186,6 +188,15 @@ class Binding:
         No two share memory, as autograd may make each a weight's ``.grad`` as it is.
         """
         used: set[Any] = set()
+        if (direct := self.direct_sums) is not None:
+            found = []
+            for ref, (first, *others) in zip(self._gradients, direct, strict=True):
+                term = sums[first].clone() if first in used and not others else sums[first]
+                for other in others:
+                    term = term.reshape(ref.shape) + sums[other].reshape(ref.shape)
+                found.append(term if term.shape == ref.shape else term.reshape(ref.shape))
+                used.add(first)
+            return found
         for root, parts in self._totals.items():
             ref, total = self._refs[root], None
             for i, index in parts:
@@ -207,7 +218,8 @@ class Binding:
 
         def whole(ref: Any) -> bool:
             root = self._refs[ref.root]
-            return not ref.offset and is_contiguous(ref) and is_contiguous(root) and span(ref) == span(root)
+            dense = not ref.offset and is_contiguous(ref) and is_contiguous(root)
+            return dense and span(ref) == span(root) and ref.dtype is self.dtype
 
         if any(index is not None for parts in self._totals.values() for _, index in parts):
             return None

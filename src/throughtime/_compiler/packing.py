@@ -23,8 +23,8 @@ class Packing:
 
     def pack(self, tensors: Sequence[Tensor | None], leading: tuple[int, ...], like: Tensor) -> Tensor:
         """``[*leading, width]``, with the dtype and device of `like`. None stands for zeros. It may share memory."""
-        if all(tensor is None for tensor in tensors):
-            return like.new_zeros(*leading, sum(self.widths))
+        if tensors[0] is None and all(tensor is None for tensor in tensors):
+            return like.new_zeros((*leading, sum(self.widths)))
         parts = []
         for tensor, dim, width in zip(tensors, self.dims, self.widths, strict=True):
             if tensor is None:
@@ -38,13 +38,12 @@ class Packing:
     def unpack(self, packed: Tensor, floats_only: bool = False) -> list[Tensor | None]:
         """Contiguous tensors that share no memory with each other. `floats_only` is for gradients."""
         found: list[Tensor | None] = []
-        single = len(self.widths) == 1
-        parts = (packed,) if single else packed.split_with_sizes(self.widths, -1)
+        parts = (packed,) if len(self.widths) == 1 else torch.split_with_sizes_copy(packed, self.widths, -1)
         for part, dim, shape, dtype in zip(parts, self.dims, self.shapes, self.dtypes, strict=True):
             if floats_only and not dtype.is_floating_point:
                 found.append(None)
             elif not dim and len(shape) == 1 and dtype is part.dtype:
-                found.append(part if single else part.clone(memory_format=torch.contiguous_format))
+                found.append(part)
             else:
                 part = part.view((*part.shape[:-1], *shape))
                 found.append(

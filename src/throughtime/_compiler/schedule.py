@@ -133,32 +133,22 @@ class Lanes(NamedTuple):
     """Which cotangents are in flight at each step of a backward pass.
 
     Under a sliding window, each output's cotangent goes back in a lane of its own, numbered by the output's step. Lanes
-    whose windows reach the first step never close, and if the backward pass is linear they share the lane `shared`.
+    whose windows reach the first step never close, and if the backward pass is linear they share one lane.
     Lane ``i`` is kept in slot ``i % slots`` of the flight, ``[slots, batch, state]``.
     """
 
     steps: int
     outputs: int  # how many of the last steps have a cotangent of their own
     window: int
-    shared: int
+    lowest: int  # the number of the first lane
+    slots: int  # how many lanes are open at once
+    earliest: int  # the first step that any lane reaches
 
     @classmethod
     def of(cls, steps: int, outputs: int, window: int | None, linear: bool) -> "Lanes":
         reach = steps if window is None else min(window, steps)
-        return cls(steps, outputs, reach, reach - 1 if linear or window is None else 0)
-
-    @property
-    def lowest(self) -> int:
-        return max(self.steps - max(self.outputs, 1), self.shared)
-
-    @property
-    def slots(self) -> int:
-        return min(self.window, self.steps - self.lowest)
-
-    @property
-    def earliest(self) -> int:
-        """The first step that any lane reaches."""
-        return max(0, self.lowest - self.window + 1)
+        lowest = max(steps - max(outputs, 1), reach - 1 if linear or window is None else 0)
+        return cls(steps, outputs, reach, lowest, min(reach, steps - lowest), max(0, lowest - reach + 1))
 
     def open_at(self, step: int) -> range:
         return range(max(step, self.lowest), min(self.steps, step + self.window))

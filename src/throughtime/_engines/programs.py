@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def available() -> str | None:
 
 
 def _obstacle(binding: Binding) -> str | None:
-    if binding.dtype is not torch.float32 or binding.device.type != "cpu":
+    if not binding.is_cpu_float32:
         return f"the kernels run float32 on the CPU, and this is {binding.dtype} on {binding.device}"
     return None if available() is None else f"Numba does not work here ({_failure})"
 
@@ -97,7 +98,7 @@ def _forward(
         raise ValueError("This kernel needs its noise, and a contiguous tape.")
     held: list[Tensor] = []
     x = x if x.stride(2) == 1 and not x.is_neg() else x.resolve_neg().contiguous()
-    y, after = x.new_empty(steps, batch, program.outputs), x.new_empty(batch, program.state)
+    y, after = x.new_empty((steps, batch, program.outputs)), x.new_empty((batch, program.state))
     job = (
         steps,
         batch,
@@ -167,8 +168,7 @@ def _backward(
     table = operand_table(schedule, schedule.backward_operands, operands, batch, held)
     _launch.run(_launch.prepare(kernel.plan, job, table, tasks), team)
     sums = sums if tasks == 1 else sums[:size].clone()
-    shapes = (each.shape(batch) for each in program.sums)
-    return [sums.as_strided(shape, (*shape[1:], 1), kernel.sum_at(i, batch)) for i, shape in enumerate(shapes)]
+    return [*starmap(sums.as_strided, kernel.views_of_sums(batch))]
 
 
 TORCH = ProgramEngine(OPERATIONS, render_torch.forward, render_torch.backward, True, lambda _: None)
@@ -177,6 +177,5 @@ CPU = ProgramEngine(KERNEL, _forward, _backward, False, _obstacle)
 
 def new_tape(binding: Binding, steps: int, batch: int) -> Tensor:
     size = steps, batch, binding.schedule.width
-    if binding.dtype is torch.float32 and binding.device.type == "cpu":
-        return spare.empty(size)
-    return torch.empty(size, dtype=binding.dtype, device=binding.device)
+    spares = binding.is_cpu_float32 and steps * batch * size[2] >= spare.LARGE
+    return spare.empty(size) if spares else binding.like.new_empty(size)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_LARGE = 2**20  # floats from which NumPy asks for huge pages
+LARGE = 2**20  # floats from which NumPy asks for huge pages
 _MOST_KEPT = 2**24
 
 _freed: deque[np.ndarray] = deque(maxlen=1)
@@ -17,7 +17,7 @@ _freed: deque[np.ndarray] = deque(maxlen=1)
 def empty(size: tuple[int, ...]) -> Tensor:
     """An uninitialised float32 tensor on the CPU, in the last large block that was freed if that fits."""
     count = math.prod(size)
-    if count < _LARGE:
+    if count < LARGE:
         return torch.empty(size, dtype=torch.float32, device="cpu")
     block = _take(count)
     block = np.empty(count, np.float32) if block is None else block

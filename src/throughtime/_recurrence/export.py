@@ -112,7 +112,7 @@ class Step(nn.Module):
             slot = next(slots)
             own = refill(slot.form, supply)
             if not slot.flagged:
-                y_t, after = step(x_t, own if layer.owns_state else tree_map(Tensor.clone, own))
+                y_t, after = step(x_t, tree_map(Tensor.clone, own))  # the step may write to it
             else:
                 new_y, new = step(tree_map(Tensor.clone, x_t), first(x_t))
                 y_t, after = step(x_t, select(state[-1], own, detached(new), dim))

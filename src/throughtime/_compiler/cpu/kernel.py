@@ -3,6 +3,7 @@
 import functools
 import threading
 from array import array
+from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -55,7 +56,8 @@ class Kernel:
         )
         self.work = work[0] + work[1] + 4 * sum(nodes[index].width for index in schedule.forward)  # multiply-adds
 
-        settlements = self._lay_out_sums(layout)
+        settlements, self._sums = self._lay_out_sums(layout), program.sums
+        self._views: tuple[int, list[Any]] = 0, []
         self._settlements = array("q", [word for each in settlements for word in each])
         widest = max(
             [0, *(stage.columns for stage in stages), *(each.height for each in program.sums if each.kind == "outer")]
@@ -91,6 +93,13 @@ class Kernel:
     def sum_at(self, index: int, batch: int) -> int:
         at, per_row = self._places[index]
         return at + batch * per_row
+
+    def views_of_sums(self, batch: int) -> list[tuple[tuple[int, ...], tuple[int, ...], int]]:
+        """The shape, strides and offset of each sum in their buffer."""
+        if (last := self._views)[0] != batch:
+            shapes = [each.shape(batch) for each in self._sums]
+            last = self._views = batch, [(s, (*s[1:], 1), self.sum_at(i, batch)) for i, s in enumerate(shapes)]
+        return last[1]
 
     def sums_size(self, batch: int) -> int:
         return -(-(self._end[0] + batch * self._end[1] + 1) // _SUM_ALIGNMENT) * _SUM_ALIGNMENT

@@ -1,6 +1,7 @@
 """A compiled step over a whole call, as one node of autograd's graph."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def run(bound: Bound, x: Sequence[Tensor], state: Sequence[Tensor | None], rerun
         tensors: list[Any] = [*x, *state, *bound.of_roots(binding.sources)]
         learns = torch.is_grad_enabled() and binding.schedule.program.dstate is not None
         if not learns or not any(tensor is not None and tensor.requires_grad for tensor in tensors):
-            with torch.no_grad():
+            with _without_grad():
                 y, after = passes.forward(bound, passes.operands_of(bound)[0], x, state, None)
             return [*y, *after]
         if watch is None:
@@ -36,6 +37,10 @@ def run(bound: Bound, x: Sequence[Tensor], state: Sequence[Tensor | None], rerun
         found = _apply((bound, rerun), *tree_map(localise, tensors))
         watch.saw_made(found)
         return found
+
+
+def _without_grad() -> AbstractContextManager[Any]:
+    return torch.no_grad() if torch.is_grad_enabled() else nullcontext()
 
 
 class _CompiledSteps(torch.autograd.Function):
@@ -75,7 +80,7 @@ class _CompiledSteps(torch.autograd.Function):
             ctx.sources(),
         )
         needs, into = ctx.needs_input_grad[1:], Gradients()
-        with torch.no_grad():
+        with _without_grad():
             dx, dstate = passes.backward(
                 [taped],
                 cotangents[:outputs],

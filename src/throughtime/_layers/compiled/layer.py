@@ -1,8 +1,8 @@
 """A layer that runs as a program where it can, and otherwise as the layer that it was compiled from."""
 
+import functools
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -55,11 +55,12 @@ _rerunning = _Rerunning()
 
 class ProgramLayer(Layer):
     settings: Settings
+    owns_state = True
 
     def __init__(self, plain: Layer, settings: Settings) -> None:
         super().__init__(plain.modules, plain.initial, plain.batch_dims)
         self.plain, self.settings = plain, settings
-        self.owns_state, self.context = plain.owns_state, plain.context
+        self.context = plain.context
 
     def with_context(self, context: Nest) -> Layer:
         return ProgramLayer(self.plain.with_context(context), self.settings)
@@ -73,6 +74,13 @@ class ProgramLayer(Layer):
 
     def step(self, x_t: Nest, state: States, begin: Begin) -> tuple[Nest, States]:
         return self.plain.step(x_t, state, begin)
+
+    def _as_written(self, method: Callable[..., Any], x: Nest, state: States, *rest: Any) -> Any:
+        """Call a method of `plain`. The user's code may write to its state, or return one that shares memory."""
+        if self.plain.owns_state:
+            return method(x, state, *rest)
+        y, after, *trace = method(x, tree_map(Tensor.clone, state), *rest)
+        return y, tree_map(Tensor.clone, after), *trace
 
     def choices(self, x: Nest, state: States, use: Use) -> list[Choice]:
         found = _WATCHED if use is Use.CAPTURED else self.choose(*self._given(x, state), Masks(), use is Use.RECORDED)
@@ -96,8 +104,11 @@ class ProgramLayer(Layer):
         all_states: bool = False,
     ) -> Bound | str:
         """The program and engine for a call, or why `plain` must serve. `taped` is for a window's steps."""
-        with nullcontext() if watching() is None else without_function_modes():
+        if watching() is None:
             found = self._chosen(x, state, masks, taped, variant, all_states)
+        else:
+            with without_function_modes():
+                found = self._chosen(x, state, masks, taped, variant, all_states)
         if self.settings.backend in INSISTING and isinstance(found, str) and found not in (_WATCHED, _NO_FORM):
             raise ValueError(f'The {self.settings.backend} kernels cannot serve here: {found}. Use backend="auto".')
         return found
@@ -124,7 +135,7 @@ class ProgramLayer(Layer):
                 return reason
             if not isinstance(x, Tensor) or x.dtype is not form.tensors[0].dtype:
                 return "the input is no tensor of the weights' dtype"
-        if any(leaf.dtype is torch.int64 or leaf.dtype is torch.int32 for leaf in leaves(x)) and _too_large(x):
+        if any(map(_too_large, inputs := leaves(x))):
             return f"its input holds integers beyond {_EXACT}"
         blank = [own is None for own in state]
         if variant is None:
@@ -136,10 +147,13 @@ class ProgramLayer(Layer):
         if engine is None:
             return reason
         starts = None if masks.starts is None else masks.starts.view(torch.uint8)
-        if any(waits and known[0] for waits, known in zip(blank, made.forms, strict=True)):
-            flags = np.zeros(leaves(x)[0].shape[:2], np.uint8) if starts is None else starts.numpy().copy()
-            flags[0] = SOME - flags[0] if variant.blank else ALL
-            starts = torch.from_numpy(flags)
+        if True in blank and any(waits and known[0] for waits, known in zip(blank, made.forms, strict=True)):
+            if starts is None:
+                starts = _first_step_starts(inputs[0].shape[:2], SOME if variant.blank else ALL)
+            else:
+                flags = starts.numpy().copy()
+                flags[0] = SOME - flags[0] if variant.blank else ALL
+                starts = torch.from_numpy(flags)
         return Bound(made.step, engine, made.outside(form.tensors), starts, masks.real, made)
 
     def _variant(
@@ -167,12 +181,12 @@ class ProgramLayer(Layer):
         return flat
 
     def run(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
-        return self._run(x, state, masks, False) or self.plain.run(x, state, masks)
+        return self._run(x, state, masks, False) or self._as_written(self.plain.run, x, state, masks)
 
     def run_all(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
         found = self._run(x, state, masks, True)
         if found is None:
-            return self.plain.run_all(x, state, masks)
+            return self._as_written(self.plain.run_all, x, state, masks)
         (y, states), last = found
         if masks.real is not None:  # padding comes last in a row, and shows the row's last state
             final = self.map_rows(
@@ -212,7 +226,7 @@ class ProgramLayer(Layer):
     ) -> tuple[Nest, States, Trace]:
         """A history that `plain` recorded stays with it."""
         if past is not None and not isinstance(past, ProgramTrace):
-            return self.plain.record(x, state, masks, past, keep, sliding)
+            return self._as_written(self.plain.record, x, state, masks, past, keep, sliding)
         given, entering = self._given(x, state)
         layer = cast(ProgramLayer, with_own_context(self))
         with torch.enable_grad():
@@ -222,7 +236,7 @@ class ProgramLayer(Layer):
                 bound = layer.choose(given, entering, masks, True, variant)
         if isinstance(bound, str) or bound.step.binding.schedule.program.dstate is None:
             past = None if past is None else run_again(past.export()["program"], self.plain, True)
-            return self.plain.record(x, state, masks, past, keep, sliding)
+            return self._as_written(self.plain.record, x, state, masks, past, keep, sliding)
         with torch.no_grad(), DisableTorchFunction():
             y, after, trace = ProgramTrace.recorded(
                 past, bound, leaves(given), self._flat(bound, entering), keep, held_context(layer)
@@ -275,8 +289,13 @@ _WATCHED = "its steps are recorded together with a layer that is not compiled"
 _NO_FORM = "one of the layers that step back together cannot be compiled"
 
 
-def _too_large(x: Nest) -> bool:
-    return any(
-        not leaf.is_floating_point() and leaf.dtype is not torch.bool and leaf.abs().max() >= _EXACT
-        for leaf in leaves(x)
-    )
+def _too_large(x: Tensor) -> bool:
+    return (x.dtype is torch.int64 or x.dtype is torch.int32) and bool(x.abs().max() >= _EXACT)
+
+
+@functools.lru_cache(8)
+def _first_step_starts(size: tuple[int, int], flag: int) -> Tensor:
+    """Start flags that many calls share, and none writes to."""
+    flags = np.zeros(size, np.uint8)
+    flags[0] = flag
+    return torch.from_numpy(flags)

@@ -16,6 +16,8 @@ from ..._compiler.step import Compilation, CompiledStep
 from ..._engines.programs import ProgramEngine
 from ..._nest import Nest
 
+_AS_IT_IS = nullcontext()
+
 
 class Bound(NamedTuple):
     """A step with the tensors and the masks of one call."""
@@ -28,8 +30,8 @@ class Bound(NamedTuple):
     compilation: Compilation
 
     def of_roots(self, roots: Sequence[int]) -> list[Tensor]:
-        tensors = dict(zip(self.step.binding.outside, self.outside, strict=True))
-        return [tensors[root] for root in roots]
+        outside, position = self.outside, self.step.binding.position
+        return [outside[position[root]] for root in roots]
 
 
 class Taped(NamedTuple):
@@ -46,7 +48,7 @@ class Taped(NamedTuple):
 
 
 def _precisely(engine: ProgramEngine, step: CompiledStep) -> AbstractContextManager[Any]:
-    return without_autocast(step.binding.device) if engine.uses_torch or step.binding.computes else nullcontext()
+    return without_autocast(step.binding.device) if engine.uses_torch or step.binding.computes else _AS_IT_IS
 
 
 def operands_of(bound: Bound) -> tuple[Operands, Tensors]:
@@ -81,14 +83,17 @@ def backward(
     """As `Trace.pull`, through consecutive parts, with the tensors of all layers' states in one list."""
     step, batch = parts[-1].step, parts[-1].tape.shape[1]
     program, like = step.binding.schedule.program, step.binding.like
-    steps = stop = sum(part.tape.shape[0] for part in parts)
-    outputs = next((given.shape[0] for given in dy if given is not None), 0)
-    lanes = Lanes.of(steps, outputs, window, all(part.step.binding.schedule.program.linear for part in parts))
+    steps, outputs, linear = 0, 0, True
+    for part in parts:
+        steps, linear = steps + part.tape.shape[0], linear and part.step.binding.schedule.program.linear
+    for given in dy:
+        outputs = outputs if given is None else given.shape[0]
+    lanes, stop = Lanes.of(steps, outputs, window, linear), steps
     above = step.y.pack(dy, (outputs, batch), like) if outputs else None
     no_dy = tuple([each is None for each in dy] or [True] * len(step.y.widths))
     no_dstate = tuple([each is None for each in dstate])
     flight = like.new_zeros(lanes.slots, batch, program.state)
-    if any(given is not None for given in dstate):
+    if not all(no_dstate):
         flight[(steps - 1) % lanes.slots] = step.state.pack(dstate, (batch,), like)
     dx = (like.new_zeros if lanes.earliest else like.new_empty)(steps, batch, program.inputs) if need_dx else None
     for step, engine, tape, current, kept, numbers, sources, _ in reversed(parts):
@@ -98,7 +103,7 @@ def backward(
         with _precisely(engine, step):
             operands, tensors = binding.backward(current, kept, numbers)
             reached = tape if stop - first == tape.shape[0] else tape[first - stop :]
-            own_dx = None if dx is None else dx[first:stop]
+            own_dx = None if dx is None else dx if stop - first == steps else dx[first:stop]
             schedule, unreached, learning, no_dstate = binding.reached(
                 no_dy, no_dstate, (step.y.widths, step.state.widths)
             )
