@@ -48,7 +48,7 @@ def speedup(work: str, ours: float, peer: float, name: str) -> dict[str, str]:
         "work": work,
         "ours": duration(ours),
         "peer": f"{name} {duration(peer)}",
-        "ratio": f"{peer / ours:.2f}×",
+        "ratio": f"{peer / ours:.{2 if peer < 10 * ours else 1 if peer < 100 * ours else 0}f}×",
     }
 
 

@@ -1,5 +1,7 @@
 """Runs the benchmarks one after another, and writes their tables and the chart into docs/benchmarks.md.
 
+Each benchmark runs in several processes. A row is that of the process with the median ratio, followed by the range.
+
 Run: python benchmarks/run.py [names of benchmarks, as in NAMES]
 """
 
@@ -17,6 +19,9 @@ from matplotlib.figure import Figure
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/benchmarks.md"
 NAMES = ("cells", "fused", "online", "realtime", "windows", "layers", "serving", "memory", "doctor_overhead")
+PROCESSES = 3
+# With these, glibc keeps freed memory. Otherwise nn.LSTM spends much of its time on page faults, by an amount that varies.
+WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32 - 1)}
 
 # The rows that the chart shows: (table, words of the row, label).
 CHARTED = [
@@ -47,11 +52,35 @@ def section(name):
     return re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
+def ratio_of(row):
+    """The number that the row's fourth cell starts with, if any."""
+    found = re.match(r"[\d.]+", row.split("|")[4].strip())
+    return found and found[0]
+
+
+def printed_by(name, **environment):
+    command = [sys.executable, HERE / f"{name}.py"]
+    return subprocess.check_output(command, encoding="utf-8", env=os.environ | environment).splitlines()
+
+
+def measure(name):
+    """The lines of a benchmark's table."""
+    if name == "memory":  # it starts processes of its own, and its figures would count the memory that is kept
+        return printed_by(name)
+    (head, *_), (rule, *_), *rows = zip(*(printed_by(name, **WARM_ALLOCATOR) for _ in range(PROCESSES)), strict=True)
+    table = [f"{head} Range |", f"{rule}---|"]
+    for versions in rows:
+        ordered = sorted(versions, key=lambda row: float(ratio_of(row) or 0))
+        spread = f"{ratio_of(ordered[0])} to {ratio_of(ordered[-1])}" if ratio_of(ordered[0]) else ""
+        table.append(f"{ordered[len(ordered) // 2]} {spread} |")
+    return table
+
+
 def chart(page):
     ratios = []
     for name, words, _ in CHARTED:
         row = next(line for line in section(name).search(page)[0].splitlines() if words in line)
-        ratios.append(float(re.match(r"[\d.]+", row.split("|")[4].strip())[0]))
+        ratios.append(float(ratio_of(row)))
     figure = Figure(figsize=(7.5, 3.3), layout="constrained")
     ax = figure.subplots()
     bars = ax.barh([label for _, _, label in CHARTED], [ratio - 1 for ratio in ratios], left=1, color="#2a6f97")
@@ -65,11 +94,9 @@ def chart(page):
 
 def main(names):
     for name in names:
-        table = subprocess.run(
-            [sys.executable, HERE / f"{name}.py"], stdout=subprocess.PIPE, text=True, check=True
-        ).stdout
+        table = "\n".join(measure(name))
         print(table, flush=True)
-        text = f"\n{table}\n{machine()}\n\n"
+        text = f"\n{table}\n\n{machine()}\n\n"
         PAGE.write_text(section(name).sub(lambda _, text=text: text, PAGE.read_text("utf-8"), count=1), "utf-8")
     chart(PAGE.read_text("utf-8"))
 
