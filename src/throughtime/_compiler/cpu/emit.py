@@ -1,11 +1,12 @@
-"""LLVM code for the stages of a program that are not products: a loop over the rows, and in it a loop for each job.
+"""LLVM code for the stages of a program that are not products: a loop over the rows, and in it loops over columns.
 
 A stage takes eight words: the addresses of the first frame, of its row of the tape, of its pending row, of the totals
 and of the table of operands; the number of the first row in the batch; and the counts of rows and of lanes.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,11 +16,13 @@ from ..._kernels.functions import FUNCTIONS, Simd
 from ..._kernels.machine import I32, I64
 from ..._kernels.vectors import INTEGERS, LANES, ZERO, emit_load, emit_splat, emit_store
 from ..schedule import LINE
+from .loops import Loop, Merged, Task
 from .stages import Job, Layout, Pass, Place
 
 _FLOAT = ir.FloatType()
 _FLOATS = _FLOAT.as_pointer()
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [*[_FLOATS] * 4, I64.as_pointer(), *[I64] * 3])
+_REDUCTIONS = {"sum": (FUNCTIONS["add"], 0.0), "max": (FUNCTIONS["maximum"], -math.inf)}
 
 
 def emit_stage(module: Any, name: str, layout: Layout, owner: Pass, jobs: list[Job]) -> None:
@@ -43,8 +46,9 @@ def emit_stage(module: Any, name: str, layout: Layout, owner: Pass, jobs: list[J
             frame = builder.mul(builder.add(builder.mul(lane, rows), row), I64(owner.frame.pitch))
             spaces["frame"] = builder.gep(frames, [frame])
             emitter = _Row(builder, layout, owner, spaces, operands, builder.add(top, row), lane)
-            for job in jobs:
-                emitter.run(job)
+            merged = Merged(owner, jobs, LANES)
+            for step in merged.steps:
+                emitter.run_loop(step, merged.stored) if isinstance(step, Loop) else emitter.run_job(step)
     builder.ret_void()
 
 
@@ -67,6 +71,11 @@ def _loop(builder: Any, count: Any, carried: list[Any] | None = None) -> Iterato
     builder.position_at_end(after)
 
 
+def _beyond(count: int) -> Any:
+    """A mask of the lanes from `count` on."""
+    return ir.Constant(ir.VectorType(ir.IntType(1), LANES), [lane >= count for lane in range(LANES)])
+
+
 class _Row:
     """Emits the jobs of one row. A vector is named by a node, a column and a count; a count of 1 fills every lane."""
 
@@ -80,89 +89,100 @@ class _Row:
         self._known: dict[tuple[int, int, bool], Simd] = {}  # within one turn of a loop
         self._column: Any = I64(0)
 
-    def run(self, job: Job) -> None:
-        builder, node, place = self.builder, self.nodes[job.node], job.place
-        if job.how != "compute":
-            with builder.if_then(self.first_lane) if job.how == "once" else nullcontext():
-                self._store(place, node.width, lambda count: self._value(job.node, 0, count), job.how)
-        elif node.op == "cat":
-            at = 0
-            for piece in node.args:  # a piece's last vector may spill into the next one's room
-                width = self.nodes[piece].width
-                fits = at + -(-width // LANES) * LANES <= -(-node.width // LINE) * LINE
-                self._store(place.plus(at, fits), width, lambda count, piece=piece: self._value(piece, 0, count))  # type: ignore[misc]
-                at += width
-        elif node.op in ("sum", "max"):
-            self._reduce(job)
-        elif node.op == "repeat" and node.detail != node.width:
-            with _loop(builder, I64(node.width // node.detail)) as group:
-                value = self._at_column(group, lambda: self._value(node.args[0], 0, 1))
-                self._store(place.plus(0), node.detail, lambda _: value, first=builder.mul(group, I64(node.detail)))
-        elif node.op == "gather":
-            source = self.owner.place_of(node.args[0])
-            assert source is not None
-            table = self._constant(I32, node.detail)
-            with _loop(builder, I64(node.width)) as i:
-                column = builder.zext(builder.load(builder.gep(table, [i])), I64)
-                builder.store(builder.load(self._address(source, column)), self._address(place, i))
-        elif node.op in ("lookup", "positions"):
-            start = self._looked_up(job.node) if node.op == "lookup" else self._constant(_FLOAT, range(node.width))
-            self._store(place, node.width, lambda count: self._load(builder.gep(start, [self._column]), count))
-        else:
-            self._store(place, node.width, lambda count: self._computed(job.node, 0, count))
+    def run_loop(self, loop: Loop, stored: Container[int] = (), group: Any = None) -> None:
+        """With a `group`, its columns are that group's, and each reduction goes to that column of its place."""
+        builder, group = self.builder, group or I64(0)
+        reductions = [task for task in loop.tasks if task.how in _REDUCTIONS]
+        # A short body takes several vectors a turn, each with running totals of its own that need not wait.
+        ways = max(1, min(loop.width // LANES, 4 if loop.cost <= 8 else 2 if loop.cost <= 32 else 1))
+        totals = [self.zero.of(_REDUCTIONS[task.how][1]).value for _ in range(ways) for task in reductions]
 
-    def _at_column(self, column: Any, emit: Callable[[], Any]) -> Any:
-        self._column, self._known = column, {}
-        return emit()
+        def body(count: int, way: int) -> None:
+            slots = iter(range(way * len(reductions), len(totals)))
+            for task in loop.tasks:
+                value = (self._computed if task.how == "compute" else self._value)(task.node, 0, count, loop.width == 1)
+                if task.how in _REDUCTIONS:
+                    (combine, neutral), slot = _REDUCTIONS[task.how], next(slots)
+                    value = value if count == LANES else value.where(_beyond(count), neutral)
+                    totals[slot] = combine(self.zero.of(totals[slot]), value).value
+                    continue
+                if task.makes is not None:
+                    self._known[task.makes, task.at, False] = value
+                if task.place.space != "local" or task.makes in stored:
+                    self._put(task.place, value, count, task.how)
 
-    def _across(self, width: int, first: Any, body: Callable[[int, list[Any]], None], carried: list[Any]) -> None:
-        """``body(count, carried)`` for each vector of the `width` columns from `first` on."""
-        builder, (whole, rest) = self.builder, divmod(width, LANES)
-        if whole:
-            with _loop(builder, I64(whole), carried) if whole > 1 else nullcontext(I64(0)) as turn:
-                self._at_column(builder.add(first, builder.mul(turn, I64(LANES))), lambda: body(LANES, carried))
-        if rest:
-            self._at_column(builder.add(first, I64(whole * LANES)), lambda: body(rest, carried))
-
-    def _store(
-        self, place: Place, width: int, value: Callable[[int], Simd], how: str = "set", first: Any = None
-    ) -> None:
-        builder = self.builder
-
-        def body(count: int, _: list[Any]) -> None:
-            found, address = value(count), self._address(place, self._column)
-            if how in ("add", "lanes"):
-                total = self._load(address, count, True) + found
-                found = total if how == "add" else total.where(self.first_lane, found)
-            if count == 1:
-                builder.store(builder.extract_element(found.value, I32(0)), address)
-            else:
-                emit_store(builder, address, found.value, None if count == LANES or place.roomy else I64(count))
-
-        self._across(width, first or I64(0), body, [])
-
-    def _reduce(self, job: Job) -> None:
-        builder, (op, (arg,), groups, members) = self.builder, self.nodes[job.node]
-        combine, neutral = (FUNCTIONS["add"], 0.0) if op == "sum" else (FUNCTIONS["maximum"], -math.inf)
-
-        def body(count: int, carried: list[Any]) -> None:
-            value = self._value(arg, 0, count)
-            if count < LANES:
-                value = value.where(
-                    ir.Constant(ir.VectorType(ir.IntType(1), LANES), [i >= count for i in range(LANES)]), neutral
-                )
-            carried[0] = combine(self.zero.of(carried[0]), value).value
-
-        with _loop(builder, I64(groups)) if groups > 1 else nullcontext(I64(0)) as group:
-            carried = [self.zero.of(neutral).value]
-            self._across(members, builder.mul(group, I64(members)), body, carried)
-            total, half = self.zero.of(carried[0]), LANES // 2
+        with builder.if_then(self.first_lane) if loop.once else nullcontext():
+            self._known = {}
+            for index in loop.scalars:
+                self._value(index, 0, 1)
+            self._across(loop.width, builder.mul(group, I64(loop.width)), body, totals, ways)
+        for slot, task in enumerate(reductions):
+            combine = _REDUCTIONS[task.how][0]
+            total, half = functools.reduce(combine, map(self.zero.of, totals[slot :: len(reductions)])), LANES // 2
             while half:
-                if half < members:
+                if half < loop.width:
                     swapped = ir.Constant(INTEGERS, [lane ^ half for lane in range(LANES)])
                     total = combine(total, total.of(builder.shuffle_vector(total.value, total.value, swapped)))
                 half //= 2
-            builder.store(builder.extract_element(total.value, I32(0)), self._address(job.place, group))
+            builder.store(builder.extract_element(total.value, I32(0)), self._address(task.place, group))
+
+    def run_job(self, job: Job) -> None:
+        """A job that shares no loop with others."""
+        builder, (op, args, width, detail), place = self.builder, self.nodes[job.node], job.place
+        self._known = {}
+        if op in _REDUCTIONS:
+            with _loop(builder, I64(width)) as group:
+                self.run_loop(Loop(detail, False, [Task(op, args[0], place)]), group=group)  # type: ignore[arg-type]
+        elif op == "repeat":
+            with _loop(builder, I64(width // detail)) as group:
+                self._column = group
+                value, first = self._value(args[0], 0, 1), builder.mul(group, I64(detail))
+                self._across(detail, first, lambda count, _: self._put(place.plus(0), value, count))
+        elif op == "gather":
+            source = self.owner.place_of(args[0])
+            assert source is not None
+            table = self._constant(I32, detail)
+            with _loop(builder, I64(width)) as i:
+                column = builder.zext(builder.load(builder.gep(table, [i])), I64)
+                builder.store(builder.load(self._address(source, column)), self._address(place, i))
+        else:
+            start = self._looked_up(job.node) if op == "lookup" else self._constant(_FLOAT, range(width))
+
+            def copy(count: int, _: int) -> None:
+                self._put(place, self._load(builder.gep(start, [self._column]), count), count)
+
+            self._across(width, I64(0), copy)
+
+    def _across(
+        self, width: int, first: Any, body: Callable[[int, int], None], carried: list[Any] | None = None, ways: int = 1
+    ) -> None:
+        """``body(count, way)`` for each vector of the `width` columns from `first` on, a partial one first."""
+        builder, (whole, rest), before = self.builder, divmod(width, LANES), self._known
+        turns = whole // ways
+
+        def take(start: Any, vector: int, count: int, way: int) -> None:
+            self._column, self._known = builder.add(start, I64(vector * LANES)), dict(before)
+            body(count, way)
+
+        if rest:
+            take(first, whole, rest, 0)
+        if turns:
+            with _loop(builder, I64(turns), carried) if turns > 1 else nullcontext(I64(0)) as turn:
+                start = builder.add(first, builder.mul(turn, I64(ways * LANES)))
+                for way in range(ways):
+                    take(start, way, LANES, way)
+        for way in range(whole % ways):
+            take(first, turns * ways + way, LANES, way)
+
+    def _put(self, place: Place, value: Simd, count: int, how: str = "set") -> None:
+        builder, address = self.builder, self._address(place, self._column)
+        if how in ("add", "lanes"):
+            total = self._load(address, count, True) + value
+            value = total if how == "add" else total.where(self.first_lane, value)
+        if count == 1:
+            builder.store(builder.extract_element(value.value, I32(0)), address)
+        else:
+            emit_store(builder, address, value.value, None if count == LANES or place.roomy else I64(count))
 
     def _address(self, place: Place, column: Any) -> Any:
         return self.builder.gep(self.spaces[place.space], [self.builder.add(column, I64(place.at))])
@@ -209,7 +229,7 @@ class _Row:
     def _looked_up(self, index: int) -> Any:
         """The start of a matrix's row. An index that is out of range reads row 0, and sets the flag in `totals`."""
         builder, node = self.builder, self.nodes[index]
-        found = builder.extract_element(self._at_column(I64(0), lambda: self._value(node.args[0], 0, 1)).value, I32(0))
+        found = builder.extract_element(self._value(node.args[0], 0, 1).value, I32(0))
         below = builder.fcmp_ordered("<", found, _FLOAT(self.kinds[node.detail].height))
         good = builder.and_(builder.fcmp_ordered(">=", found, _FLOAT(0)), below)
         with builder.if_then(builder.not_(good), likely=False):
