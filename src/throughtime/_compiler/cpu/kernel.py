@@ -37,10 +37,10 @@ class Kernel:
                 if isinstance(stage, Product):
                     _, (arg,), columns, (operand, transposed) = nodes[stage.node]
                     depth = nodes[arg].width
-                    stages.append(
-                        Stage(0, stage.out_at, stage.in_at, operand, transposed, columns, depth, packed[back])
-                    )
-                    packed[back] += transposed * -(-columns // PANEL) * PANEL * whole_lines(depth)
+                    packs = transposed or (columns > 2 * PANEL and columns * depth > _LARGE)
+                    at = packed[back] if packs else -1
+                    stages.append(Stage(0, stage.out_at, stage.in_at, operand, transposed, columns, depth, at))
+                    packed[back] += packs * -(-columns // PANEL) * PANEL * whole_lines(depth)
                     work[-1] += columns * depth
                 else:
                     emit_stage(module, f"stage{len(stages)}", layout, owner, stage)

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ..machine import Floats, aligned, allocate, given, release
+from ..machine import Floats, address_of, aligned, allocate, given, release
 from ..routines import inlined, routine
 from ..stack import even_share
-from ..vectors import copy, fill, pitch, settle_streams, stream
+from ..vectors import copy, fill, settle_streams, stream
 from .plan import FEW, Context, Plan, pack_matrices, run_stages
 
 DONE, NO_MEMORY, BAD_INDEX = range(3)
@@ -36,15 +36,14 @@ def forward(plan: Plan, job: Forward, first: int, last: int) -> int:
     """Run the rows from `first` up to `last`."""
     block, packs = even_share(last - first, _BLOCK), job.steps * job.batch > FEW
     span = max(1, min(job.steps, plan.span // block))
-    states_at = span * block * plan.frame
-    zeros_at = states_at + block * pitch(plan.state)
+    zeros_at = span * block * plan.frame
     packed_at = zeros_at + plan.widest + 16
     memory = allocate(packed_at + plan.packed * packs)
     if not given(memory):
         return NO_MEMORY
     frames = aligned(memory)
     fill(frames, 0.0, packed_at)
-    states, flag = frames + states_at, frames + (packed_at - 1)
+    flag = frames + (packed_at - 1)
     context = Context(job.operands, frames + packed_at, packs, frames + zeros_at, flag)
     pack_matrices(plan, context, 0, plan.forward)
     streams = job.steps * job.batch * plan.width > _CACHED
@@ -52,22 +51,23 @@ def forward(plan: Plan, job: Forward, first: int, last: int) -> int:
     for top in range(first, last, block):
         rows = min(block, last - top)
         for row in range(rows):
-            copy(states + row * pitch(plan.state), job.state + (top + row) * plan.state, plan.state)
+            copy(frames + row * plan.frame + plan.state_at, job.state + (top + row) * plan.state, plan.state)
         for t in range(0, job.steps, span):
             steps = min(span, job.steps - t)
-            for index in range(steps * rows):
-                _enter(plan, job, frames + index * plan.frame, t + index // rows, top + index % rows)
+            for step in range(steps):
+                for row in range(rows):
+                    _enter(plan, job, frames + (step * rows + row) * plan.frame, t + step, top + row)
             run_stages(plan, context, 0, plan.ahead, frames, plan.frame, frames, frames, top, rows, steps, frames, 0)
             for step in range(steps):
                 own = frames + step * rows * plan.frame
-                for row in range(rows):
-                    copy(own + row * plan.frame + plan.state_at, states + row * pitch(plan.state), plan.state)
                 run_stages(plan, context, plan.ahead, plan.forward, own, plan.frame, own, own, top, rows, 1, own, 0)
+                # The new state goes straight to where the next step reads it, or to the result.
+                state, stride = (own + rows * plan.frame if step + 1 < steps else frames) + plan.state_at, plan.frame
+                if t + step + 1 == job.steps:
+                    state, stride = job.new_state + top * plan.state, plan.state
                 for row in range(rows):
                     index = (t + step) * job.batch + top + row
-                    _leave(plan, job, own + row * plan.frame, states + row * pitch(plan.state), index, streams)
-        for row in range(rows):
-            copy(job.new_state + (top + row) * plan.state, states + row * pitch(plan.state), plan.state)
+                    _leave(plan, job, own + row * plan.frame, state + row * stride, index, streams)
     if streams:
         settle_streams()
     outcome = BAD_INDEX if flag[0] else DONE
@@ -91,12 +91,14 @@ def _enter(plan: Plan, job: Forward, frame: Floats, t: int, row: int) -> None:
 
 @inlined
 def _leave(plan: Plan, job: Forward, frame: Floats, state: Floats, index: int, streams: bool) -> None:
-    if frame[plan.real_at]:
-        copy(job.y + index * plan.outputs, frame + plan.y_at, plan.outputs)
-        copy(state, frame + plan.after_at, plan.state)
-    else:
-        fill(job.y + index * plan.outputs, 0.0, plan.outputs)
     if given(job.tape) and streams:
         stream(job.tape + index * plan.width, frame, plan.width)
     elif given(job.tape):
         copy(job.tape + index * plan.width, frame, plan.width)
+    if frame[plan.real_at]:
+        copy(job.y + index * plan.outputs, frame + plan.y_at, plan.outputs)
+    else:
+        fill(job.y + index * plan.outputs, 0.0, plan.outputs)
+    after = frame + (plan.after_at if frame[plan.real_at] else plan.state_at)
+    if address_of(after) != address_of(state):
+        copy(state, after, plan.state)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..machine import Floats, address_of, floats, invoke, reader, words_type
 from ..products import PANEL, dots, fetching_product, pack
 from ..routines import inlined, routine
-from ..vectors import fill, padded
+from ..vectors import LANES, fill, load_some, padded, store
 
 OUTER, ROWS, SCATTER = range(3)
 FEW = 4  # up to this many rows × steps, packing a matrix costs more than it saves
@@ -59,7 +59,7 @@ class Stage(NamedTuple):
     transposed: int
     columns: int
     depth: int
-    packed_at: int
+    packed_at: int  # or -1 for a matrix that is always read where it lies
 
 
 class Settlement(NamedTuple):
@@ -93,9 +93,17 @@ _STAGE, SETTLEMENT = len(Stage._fields), len(Settlement._fields)
 def pack_matrices(plan: Plan, context: Context, first: int, last: int) -> None:
     for index in range(first, last if context.packs else first):
         stage = read_stage(plan.stages, index * _STAGE)
-        if not stage.code and stage.transposed:
-            matrix, stride = floats(context.operands[2 * stage.operand]), context.operands[2 * stage.operand + 1]
-            pack(context.packed + stage.packed_at, matrix, stride, stage.columns, stage.depth)
+        if stage.code or stage.packed_at < 0:
+            continue
+        matrix, stride = floats(context.operands[2 * stage.operand]), context.operands[2 * stage.operand + 1]
+        out = context.packed + stage.packed_at
+        if stage.transposed:
+            pack(out, matrix, stride, stage.columns, stage.depth)
+            continue
+        for k in range(stage.depth):
+            for j in range(0, stage.columns, LANES):
+                panel = out + j // PANEL * PANEL * padded(stage.depth) + j % PANEL
+                store(panel + k * PANEL, load_some(matrix + k * stride + j, stage.columns - j))
 
 
 @routine
@@ -126,6 +134,6 @@ def _multiply(
             fill(out + row * size, 0.0, columns)
         dots(out, size, a, size, b, b_step, count, columns, depth)
         return
-    if stage.transposed:
+    if context.packs and stage.packed_at >= 0:
         b, b_step, b_column, columns = context.packed + stage.packed_at, PANEL, padded(depth), padded(columns)
     fetching_product(out, size, context.zeros, 0, a, size, 1, b, b_step, b_column, count, columns, depth, ahead, wanted)
