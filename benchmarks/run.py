@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/benchmarks.md"
 NAMES = ("cells", "fused", "online", "realtime", "windows", "layers", "serving", "memory", "doctor_overhead")
 PROCESSES = 3
-# With these, glibc keeps freed memory. Otherwise nn.LSTM spends much of its time on page faults, by an amount that varies.
+# With these, glibc keeps freed memory. Otherwise nn.LSTM spends a large and varying share of its time on page faults.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32 - 1)}
 
 # The rows that the chart shows: (table, words of the row, label).

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 WIDTHS = st.sampled_from([1, 3, 8, 9, 16, 21, 40, 70])
-MOVES = st.tuples(st.sampled_from(["add", "mul", "cat", "centre", "scale", "sigmoid"]), *[st.integers(0, 99)] * 3, WIDTHS)
+MOVES = st.tuples(
+    st.sampled_from(["add", "mul", "cat", "centre", "scale", "sigmoid"]), *[st.integers(0, 99)] * 3, WIDTHS
+)
 
 
 def fitted(value, start, width):

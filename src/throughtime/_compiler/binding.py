@@ -27,7 +27,7 @@ Tensors = dict[int, Tensor]  # by root
 
 
 def span(ref: Ref) -> int:
-    """How many elements lie from its first to its last."""
+    """The length of the stretch of memory, in elements, that the tensor covers."""
     return 1 + sum((size - 1) * stride for size, stride in zip(ref.shape, ref.stride, strict=True))
 
 
@@ -57,6 +57,8 @@ def constant_op(op: Op, value: float, device: torch.device) -> Op:
 
 
 class Reached(NamedTuple):
+    """The backward pass that remains when some outputs have no gradient, and what it reaches."""
+
     schedule: Schedule
     unreached_sums: set[int]
     sources: list[bool]
@@ -64,7 +66,11 @@ class Reached(NamedTuple):
 
 
 class Binding:
-    """It holds no tensor of the user's. `outside` lists the roots that each call must be given, in order."""
+    """How to get a program's operands from the user's tensors, and their gradients from the program's sums.
+
+    It holds no tensor of the user's, and names each by its root in the recording: `outside` lists those that a call
+    must supply, `sources` those that get a gradient, and `current` and `kept` those that the backward pass reads.
+    """
 
     def __init__(
         self,
@@ -125,7 +131,7 @@ class Binding:
         return None if index is None else torch.tensor(index, device=self.device)
 
     def _recipe(self, key: Any) -> tuple[Ref | None, Tensor | None]:
-        """A view of a root and which of its elements to take, or no view and a constant."""
+        """How to get an operand: a view of a root with the indices to take from it, or None with a constant."""
         if isinstance(key, Matrix):
             return key.ref, None
         if not isinstance(key, Picked):
@@ -142,17 +148,17 @@ class Binding:
         return self._operands(self.schedule.forward_operands, tensors), tensors
 
     def keep(self, tensors: Tensors) -> list[Tensor]:
-        """What the backward pass needs of them as it is now, each flat."""
+        """Flat views of the `kept` tensors among those that `forward` returned."""
         return [tensors[root].as_strided((span(self._refs[root]),), (1,)) for root in self.kept]
 
     def as_kept(self, stored: Sequence[Tensor]) -> list[Tensor]:
-        """What `keep` gave, after it was stored and maybe converted."""
+        """The result of `keep` after saving and loading, back in its dtype and on its device."""
         return [each.to(self.device, self._refs[root].dtype) for root, each in zip(self.kept, stored, strict=True)]
 
     def backward(
         self, current: Sequence[Tensor], kept: Sequence[Tensor], numbers: Sequence[float] | None = None
     ) -> tuple[list[Tensor | None], Tensors]:
-        """As `forward`. `numbers` are those of the forward pass, if they were others than `self.numbers`."""
+        """The operands of the backward pass, as `forward` gives them. `numbers` replace those of the recording."""
         tensors = {root: _restrided(each, self._refs[root]) for root, each in zip(self.current, current, strict=True)}
         tensors.update(zip(self.kept, kept, strict=True))
         self._replay(self._later, tensors)
@@ -166,7 +172,7 @@ class Binding:
     def reached(
         self, no_dy: tuple[bool, ...], no_dstate: tuple[bool, ...], widths: tuple[Sequence[int], Sequence[int]]
     ) -> Reached:
-        """For a backward pass in which these tensors of the output and of the last state have no cotangent."""
+        """The backward pass for the case that the flagged tensors of the output and last state have no gradient."""
         if (no_dy, no_dstate) not in self._reached:
             schedule = self.schedule
             saved = tuple(index for index in schedule.columns if schedule.program.nodes[index].args)
@@ -183,9 +189,9 @@ class Binding:
         return self._reached[no_dy, no_dstate]
 
     def gradients(self, sums: Sequence[Tensor], tensors: Tensors) -> list[Tensor]:
-        """One for each of `sources`. `tensors` come from `backward`.
+        """The gradient of each of `sources`, from the program's sums and the `tensors` that `backward` returned.
 
-        No two share memory, as autograd may make each a weight's ``.grad`` as it is.
+        No two share memory, because autograd may use each as a weight's ``.grad`` without copying it.
         """
         used: set[Any] = set()
         if (direct := self.direct_sums) is not None:
@@ -214,7 +220,7 @@ class Binding:
 
     @functools.cached_property
     def direct_sums(self) -> list[list[int]] | None:
-        """For each source, the sums that add up to its gradient as they lie. None if it takes more than that."""
+        """For each source, the sums whose total is its gradient. None if any gradient needs more than adding."""
 
         def whole(ref: Any) -> bool:
             root = self._refs[ref.root]
@@ -273,7 +279,7 @@ def _viewed(tensors: Tensors, ref: Ref) -> Tensor:
 
 
 def _restrided(tensor: Tensor, ref: Ref) -> Tensor:
-    """With the strides that the recorded views take for granted."""
+    """The tensor, or a copy with the strides and dtype that the recorded views of it assume."""
     if tensor.shape == ref.shape and tensor.stride() == ref.stride and tensor.dtype is ref.dtype:
         return tensor
     return torch.empty_strided(ref.shape, ref.stride, dtype=ref.dtype, device=tensor.device).copy_(tensor)

@@ -23,7 +23,7 @@ class Builder:
         self.number(0)
 
     def begin_backward(self) -> None:
-        """What the backward pass derives from a weight must be derived again, as the weight may have changed."""
+        """From here on, forward nodes are not reused: a weight behind them may change before the backward pass."""
         self.boundary = len(self.nodes)
         self._known = {node: index for node, index in self._known.items() if not node.args or node.op == "slice"}
 

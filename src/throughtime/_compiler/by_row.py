@@ -1,6 +1,7 @@
-"""A program's backward pass from many cotangents of the last state, with each one's gradients kept apart for each row.
+"""Runs a program's backward pass from many gradients of the last state at once, for `RealTime`.
 
-An ordinary backward pass sums a weight's gradient over the rows. These results have leading axes ``[batch, lanes]``.
+An ordinary backward pass sums a weight's gradient over the rows. Here the results keep the axes ``[batch, lanes]``,
+with one lane for each of the given gradients.
 """
 
 import functools

@@ -79,7 +79,7 @@ def _is_linear(op: Op, name: str, linear: set[int], zero: set[int]) -> bool:
 
 
 def why_not_linear(recording: Recording) -> str | None:
-    """None if the backward pass is linear in the tensors that it was given."""
+    """Why the backward pass may not be linear in the gradients that it was given, or None if it is."""
     given = [i for i, root in enumerate(recording.roots) if root.kind == "given" and root.backward]
     varying = recording.derived(given)
     for read in recording.reads:
@@ -90,7 +90,7 @@ def why_not_linear(recording: Recording) -> str | None:
 
 
 def why_not_repeatable(recording: Recording) -> str | None:
-    """None if a second backward pass would find all tensors as the first did, and give the same result."""
+    """Why a second backward pass might give another result, or None if it cannot."""
     for op in recording.ops:
         if op.backward and op.draws and "_backward" not in op.name:
             return f"its backward pass draws random numbers at {op.line}"

@@ -29,7 +29,10 @@ _KEEP_INTEGERS |= {"scatter", "gather", "masked_fill", "clamp", "maximum", "mini
 
 
 def lower(recording: Recording, inputs: int, batch_dims: Sequence[int], batch: int) -> tuple[Program, Binding]:
-    """The step took `inputs` tensors, then those of a state with `batch_dims`, then the start flags."""
+    """Turn a recorded step into a program, or raise `Unsupported`.
+
+    The step's arguments were `inputs` tensors, then the state's tensors with their `batch_dims`, then the start flags.
+    """
     if not recording.dense:
         raise Unsupported("it uses a sparse, nested or subclassed tensor, or assigns to .data")
     for op in recording.ops:
@@ -82,7 +85,7 @@ class _Lowering:
         return program, Binding(recording, program, keys, self.left, self.totals, self.finishing, sources)
 
     def _give(self, op: str, refs: Sequence[Ref | None], like: Sequence[Ref], dims: Sequence[int]) -> int:
-        """Tensors that come packed side by side in one node. Returns its width."""
+        """Make the node `op`, in which these tensors lie side by side. Returns its width."""
         widths = [math.prod(ref.shape) // self.elements.batch for ref in like]
         node, at = self.builder.node(op, (), sum(widths)), 0
         for ref, dim, width in zip(refs, dims, widths, strict=True):
@@ -93,6 +96,7 @@ class _Lowering:
         return at
 
     def _packed(self, refs: Sequence[Ref | None], like: Sequence[Ref], dims: Sequence[int]) -> int:
+        """The node in which these tensors lie side by side, with zeros for each that is None."""
         builder, batch, parts = self.builder, self.elements.batch, []
         for ref, shape, dim in zip(refs, (each.shape for each in like), dims, strict=True):
             if ref is None:
@@ -113,7 +117,7 @@ class _Lowering:
         return found
 
     def _sum_over_steps(self, root: int) -> None:
-        """The gradient of a tensor that has the batch's rows, such as an encoder's output."""
+        """Sum a gradient over the steps but not the rows, as for a context such as an encoder's output."""
         ref, batch = self.recording.roots[root].ref, self.elements.batch
         node, inner = self._symbol(ref).laid_out()
         index = np.arange(math.prod(ref.shape)).reshape(batch, -1, inner)
@@ -138,7 +142,7 @@ class _Lowering:
             elif op.writes and (
                 made & self.operands or any(self.recording.roots[i].backward != op.backward for i in made)
             ):
-                raise Unsupported("it writes to a tensor that it has used")
+                raise Unsupported("it overwrites a tensor that an earlier operation has read")
             elif (fill := fill_of(op)) is not None:
                 self.fills[op.results[0].root] = fill
                 self.left.append(constant_op(op, fill, self.recording.roots[op.results[0].root].tensor.device))
@@ -211,7 +215,7 @@ class _Lowering:
         return Symbol(self.elements, found.shape, lambda: found)
 
     def _literal(self, ref: Ref) -> torch.Tensor:
-        """Indices that the step's code spells out. Any others could change between calls."""
+        """The values of indices that are literals in the step's code. Any others could change between calls."""
         if not any(op.name == "lift_fresh" and op.results[0].root == ref.root for op in self.recording.ops):
             raise Unsupported("no kernel indexes by a tensor")
         return self.recording.roots[ref.root].tensor.cpu().as_strided(ref.shape, ref.stride, ref.offset)

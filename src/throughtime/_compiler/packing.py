@@ -10,7 +10,10 @@ from .._nest import Nest, leaves, refill, tree_map
 
 
 class Packing:
-    """Made from one step's nest, with the batch on axis `dims[i]` of its i-th tensor. A time axis may come first."""
+    """Packs and unpacks tensors of one form. They may have a leading time axis.
+
+    `nest` is an example from one step, whose i-th tensor has its batch on axis ``dims[i]``.
+    """
 
     def __init__(self, nest: Nest, dims: Sequence[int] | None = None) -> None:
         tensors = leaves(nest)

@@ -50,7 +50,10 @@ def _sums_over_rows(a: Symbol, b: Symbol) -> bool:
 
 
 def _vectors(*symbols: Symbol) -> tuple[list[list[int]], int]:
-    """For symbols ``[n, ...]`` whose n entries each lie in one row: each one's entries in a row, and n's layout."""
+    """For symbols of ``[n, ...]`` in which each of the n entries belongs to one row of the batch.
+
+    Returns, for each symbol, a node for each entry of a row, and then the layout of the axis n.
+    """
     elements = symbols[0].elements
     count, builder = symbols[0].shape[0], elements.builder
     arrays = [each.ids.reshape(count, -1) for each in symbols]
@@ -109,7 +112,7 @@ def _forward_product(a: Symbol, vector: int, ref: Ref) -> int:
 
 
 def _backward_product(a: Symbol, vector: int, ref: Ref) -> int:
-    """Split where the forward product was."""
+    """A product of the backward pass, split in two where the forward product was."""
     builder = a.elements.builder
     for at in range(1, ref.shape[1]):
         parts = _part(ref, 1, 0, at), _part(ref, 1, at, ref.shape[1] - at)

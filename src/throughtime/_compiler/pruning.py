@@ -14,9 +14,10 @@ from .program import PRIMITIVES, Node, Program
 def pruned(
     program: Program, no_dy: np.ndarray, no_dstate: np.ndarray, saved: tuple[int, ...]
 ) -> tuple[Program, set[int], np.ndarray]:
-    """A program for the same tape; the sums that nothing reaches; and the state that nothing reaches at any step.
+    """Drop what no gradient reaches. `no_dy` and `no_dstate` flag the columns that have none.
 
-    The flags are for each column.
+    Returns a program for the same tape, the sums that stay zero, and the columns of the state that never get a
+    gradient.
     """
     assert program.dstate is not None
     varying = program.depending_on("dy", "dstate")

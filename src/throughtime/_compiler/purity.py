@@ -13,7 +13,7 @@ from .._torch_private import schema_of
 from .python_state import PythonState
 from .recording import Op, Recording, Ref, refs_in
 
-# What holds for all rows or for none holds for any of them, so such a test, as in an assertion, takes the same path.
+# Tests, as in an assertion, with the outcome that would also hold for any subset of the rows.
 _UNANIMOUS = {"all": True, "is_all_true": True, "any": False, "is_any_true": False}
 _SIZES = {"size", "stride", "input_size", "input_sizes", "repeats", "N"}  # arguments that may count the rows
 
@@ -35,7 +35,7 @@ def data_reads(recording: Recording) -> list[Ref] | None:
 
 
 def why_opaque(recording: Recording) -> str | None:
-    """None if the recording shows all that the step computes."""
+    """Why the recording may not show all that the step computes, or None if it does."""
     if not recording.dense:
         return "it uses a sparse, nested or subclassed tensor, or assigns to .data"
     empty = {ref.root for op in recording.ops if "empty" in op.name for ref in op.results}
@@ -48,7 +48,7 @@ def why_opaque(recording: Recording) -> str | None:
 
 
 def why_impure(recording: Recording) -> str | None:
-    """None if running the step again would give the same result, and leave every other tensor alone."""
+    """Why running the step again might give another result or change another tensor, or None if it cannot."""
     for op in recording.ops:
         if op.draws and "_backward" not in op.name:
             return f"it draws random numbers at {op.line}"

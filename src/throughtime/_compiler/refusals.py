@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .python_state import ABSENT, Change, PythonState
+from .python_state import Change, PythonState
+from .python_walk import ABSENT
 from .recording import Recording, is_users
 
 
@@ -18,7 +19,8 @@ def refusal(what: str, line: str) -> ValueError:
     return ValueError(
         f"compile=True needs a step that is the same pure function each time, but this one {what}"
         + (f":\n  {line}\n    {code}\n" if line else ". ")
-        + "Keep all that changes in the state, choose with torch.where, and draw with torch; or drop compile=True."
+        + "Put whatever changes from step to step into the state, use torch.where in place of `if`, and draw random "
+        "numbers with torch. Or remove compile=True."
     )
 
 
@@ -32,6 +34,7 @@ def refuse_reads(recording: Recording) -> None:
 
 
 def _is_harmless(change: Change, settling: bool) -> bool:
+    """A tensor stored on a module is harmless. While `settling`, in the first step, so is filling an empty place."""
     if change.on_module and isinstance(change.new, Tensor):
         return True
     grown = (
@@ -41,7 +44,7 @@ def _is_harmless(change: Change, settling: bool) -> bool:
 
 
 def refuse_changes(state: PythonState, run: Callable[[], Any], settling: bool) -> list[Change]:
-    """Returns the harmless changes."""
+    """Raise an error if the step changed Python state that a later step could read. Returns the other changes."""
     changes = state.changes()
     for change in changes:
         if not _is_harmless(change, settling):
@@ -54,7 +57,10 @@ def refuse_changes(state: PythonState, run: Callable[[], Any], settling: bool) -
 
 
 def line_of(state: PythonState, run: Callable[[], Any], what: str | None) -> str:
-    """The user's line after which `what` first differs from `state`; with None, the first that may take an item."""
+    """The line of the user's code that changes `what`, found by running the step again under a tracer.
+
+    If `what` is None, it is the first line that may take an item from an iterator.
+    """
     state.restore()
     state, lines, found = PythonState(*state.roots), [""], []
 

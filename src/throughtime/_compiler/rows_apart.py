@@ -29,9 +29,9 @@ class _Mixing(Exception):
 def why_rows_mix(
     recording: Recording, rows: int, input_axes: Sequence[int], output_axes: Sequence[int], tested: Sequence[Ref] = ()
 ) -> str | None:
-    """None if rows stay apart, up to the outputs, the gradients and the tensors `tested`.
+    """Where rows may mix, or None if they stay apart in the outputs, the gradients and the `tested` tensors.
 
-    The gradients of outer tensors must be plain sums over the rows.
+    The gradient of a tensor from outside the step, such as a weight, must be a plain sum over the rows.
     """
     if rows == 1:
         return None

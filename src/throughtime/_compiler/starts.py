@@ -1,7 +1,8 @@
-"""The start of a sequence, as part of a recorded step: rows whose flag is set take their first state instead.
+"""Makes sequence starts part of a recorded step: rows whose flag is set use their initial state.
 
-Only the cell knows what a state of None means. Usually its step from None is its ordinary step from a constant, and the
-recording shows which. Otherwise the program holds both steps and picks one for each row.
+Only the cell knows what a state of None means. Usually its step from None equals its ordinary step from a constant
+state, and comparing the two recordings finds that constant. Otherwise the program computes both steps, and picks one
+for each row.
 """
 
 import functools
@@ -21,7 +22,7 @@ from .recording import Op, Recorder, Ref
 
 
 class Starts:
-    """Wraps the steps of the layers of one recording."""
+    """Called in place of each layer's step during one recording, to add the choice of the initial state."""
 
     def __init__(self, recorder: Recorder, flags_for: Callable[[Nest], Tensor | None]) -> None:
         self.recorder, self.flags_for = recorder, flags_for
@@ -105,7 +106,10 @@ class _Watched:
 
 
 def _constants_of(opening: _Watched, ordinary: _Watched, state: Sequence[Tensor]) -> list[float] | None:
-    """If the two did the same, but that one had constants where the other read `state`: a number for each tensor."""
+    """The number that each tensor of `state` must be filled with to make the ordinary step equal the opening one.
+
+    None if the two recordings differ in any other way.
+    """
     with DisableTorchFunction():
         ref = opening.recorder.ref
         roots = [ref(tensor).root for tensor in state]

@@ -1,4 +1,7 @@
-"""Compiles a step: records it, refuses it if it is no pure function, and notes what later calls must find as is."""
+"""Compiles a step: records it, checks that it is a pure function, and lowers it to a program.
+
+A `Compilation` also notes all that the recording depended on, so that a later call can tell whether it still holds.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -31,7 +34,7 @@ class Variant(NamedTuple):
 
     starts: bool
     blank: tuple[bool, ...] = ()  # if only some layers have no state: which
-    thawed: bool = False  # whether declared weights get a gradient though they are frozen, as they may not stay so
+    thawed: bool = False  # whether frozen weights get a gradient too, as they may be unfrozen within a window
     all_states: bool = False  # whether the output is ``(y_t, the new state)``, with every batch axis first
 
 
@@ -41,16 +44,16 @@ class Source(NamedTuple):
     step: Callable[[Nest, list[Nest], Any], tuple[Nest, list[Nest]]]
     batch_dims: Sequence[Dims]  # of each layer's state
     declared: Sequence[Tensor]  # tensors that each call supplies anew, by position
-    roots: Sequence[Any]  # the objects through which it reaches all else
+    roots: Sequence[Any]  # the user's objects, from which `PythonState` finds everything else that it reads
 
 
 @dataclass(frozen=True)
 class CompiledStep:
-    """It holds none of the user's tensors."""
+    """A program, with the means to pack its inputs and outputs. It holds none of the user's tensors."""
 
     binding: Binding
     variant: Variant
-    neutral: bool  # whether it also serves calls that need no starts
+    neutral: bool  # whether a call without sequence starts can use it at no extra cost
     all_declared: bool  # whether it is made of torch's own layers alone
     x: Packing
     y: Packing
@@ -105,6 +108,7 @@ class Compilation:
         return [*map(_meta, self._tensors)] == self._metas and all(torch.equal(*pair) for pair in self._values)
 
     def _follow(self, changes: list[Change]) -> bool:
+        """Accept changes that only swap tensors for others of the same kind. False if anything else changed."""
         swaps: dict[int, Tensor] = {}
         for _, old, new, _ in changes:
             alike = isinstance(old, Tensor) and isinstance(new, Tensor) and _meta(old) == _meta(new)
@@ -123,7 +127,7 @@ class Compilation:
 
 @contextmanager
 def _apart(source: Source, variant: Variant, device: torch.device) -> Iterator[None]:
-    """Out of sight of whatever watches the caller, and in full precision."""
+    """A block for recording, in which the caller's modes, hooks, autocast and caches have no effect."""
     frozen = [
         each for each in source.declared if variant.thawed and isinstance(each, nn.Parameter) and not each.requires_grad
     ]
@@ -233,7 +237,7 @@ def _lowered(
     if shapes_of(before) != shapes_of(after) or not all(
         isinstance(each, str | int | float | None) for each in constants((y_t, after))
     ):
-        raise Unsupported("its state changes its shape or dtype, or holds something that is no tensor")
+        raise Unsupported("its state changes its shape or dtype, or holds something that is not a tensor")
     if (
         not dims
         or None in axes
@@ -245,7 +249,7 @@ def _lowered(
     ):
         raise Unsupported("its state or its output is empty, or has a tensor with no batch axis")
     if starts.hooks_output:
-        raise Unsupported("it puts a hook on its entering state, which is also the output of the step before")
+        raise Unsupported("it puts a hook on its incoming state, which is also the output of the step before")
     if len({root.tensor.device for root in recording.roots if root.ref.shape}) > 1:
         raise Unsupported("it uses more than one device")
     binding = lower(recording, len(leaves(x_t)), dims, batch)[1]

@@ -19,7 +19,10 @@ class Total(NamedTuple):
 
 
 class Symbol:
-    """It is known by its elements' ids, or more cheaply as a node in some layout. `shared` is set for an operand."""
+    """A tensor of the step, given by the ids of its elements (see `elements.py`) or, more cheaply, by a node.
+
+    `inner` is the node's layout. `shared` is set if the tensor is the same at every step, as a weight is.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Recording an evaluation that the user did not ask for, so that it leaves no mark."""
+"""Records an extra evaluation of the user's code, and undoes whatever that evaluation changed."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -75,7 +75,7 @@ class _Undoing(Recorder):
 
 @contextmanager
 def unnoticed(*roots: Any) -> Iterator[Recorder]:
-    """A recorder, and a block after which all that it saw change, and all that `roots` reach, is as before."""
+    """Gives a recorder. On leaving, what it saw change and all that `roots` reach are restored."""
     recorder = _Undoing()
     with python_restored(*roots), uncompiled():
         try:
@@ -85,7 +85,10 @@ def unnoticed(*roots: Any) -> Iterator[Recorder]:
 
 
 def judge_backward(fn: Callable[..., Nest], args: Sequence[Nest]) -> tuple[str | None, Recording | None]:
-    """Why cotangents must not be summed or scaled around the backward pass of ``fn(*args)``, and its recording."""
+    """Check whether the backward pass of ``fn(*args)`` is linear and can be repeated.
+
+    Returns the reason if it is not, or None, and the recording.
+    """
     if PythonState(fn).iterates:
         return "it advances an iterator, which a trial could not take back", None
     between: list[PythonState] = []

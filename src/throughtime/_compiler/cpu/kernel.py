@@ -23,6 +23,8 @@ _lock = threading.Lock()
 
 
 class Kernel:
+    """Compiles a schedule. `plan` is the address of the table that the time loop runs it from."""
+
     def __init__(self, schedule: Schedule) -> None:
         program, layout = schedule.program, Layout(schedule)
         nodes, module = program.nodes, ir.Module("program")
@@ -75,7 +77,7 @@ class Kernel:
         self.plan = self._plan.buffer_info()[0]
 
     def _lay_out_sums(self, layout: Layout) -> list[Settlement]:
-        """In one buffer: the totals, then the matrices, then those that have a row for each row of the batch."""
+        """Place all sums in one buffer: the totals, then the matrices, then the sums that keep the rows apart."""
         sums, pending = layout.schedule.program.sums, layout.deferred.places
         self._places = {index: (at, 0) for index, at in layout.total_at.items()}
         found, at, per_row = [], layout.totals.used, 0

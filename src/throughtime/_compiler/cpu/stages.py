@@ -15,6 +15,8 @@ Space = Literal["frame", "tape", "pending", "totals", "local"]  # "local" lasts 
 
 
 class Place(NamedTuple):
+    """Where a value lies in memory: `at` floats into one of the spaces."""
+
     space: Space
     at: int
     roomy: bool = True  # whether whole vectors may be written to it
@@ -24,8 +26,11 @@ class Place(NamedTuple):
 
 
 class Job(NamedTuple):
-    """``compute`` gives a node its value. The others take that value, and ``set`` it, ``add`` it, or sum it over
-    ``lanes``; ``once`` sets it for the first lane."""
+    """One thing to do with a node's value and a place.
+
+    ``compute`` evaluates the node into its own place. The others copy its value elsewhere: ``set`` stores it, ``add``
+    adds it, ``lanes`` sums it over the lanes, and ``once`` stores it for the first lane only.
+    """
 
     how: Literal["compute", "set", "add", "lanes", "once"]
     node: int
@@ -42,6 +47,8 @@ Stage = list[Job] | Product
 
 
 class Memory:
+    """Hands out places in one space, in whole cache lines."""
+
     def __init__(self, space: Space, used: int = 0) -> None:
         self.space, self.used = space, used
 

@@ -18,6 +18,7 @@ _of_stock: dict[Hashable, Compilation] = {}  # they hold no tensor of the user's
 
 
 def compilation(layer: Layer, form: StepForm, variant: Variant, x: Nest, state: States) -> Compilation:
+    """A program with sequence starts is preferred to a new one without, if starts cost it nothing."""
     cache = form.cells[0].__dict__.setdefault("_compilations", {}) if form.cells else _of_stock
     given: Any = (x.shape[1:], x.dtype, x.device) if isinstance(x, Tensor) else repr(tree_map(_described, x))
     declared = [(each.requires_grad or variant.thawed, each.dtype, each.shape, each.stride()) for each in form.tensors]

@@ -23,7 +23,10 @@ _WHAT = "a Cell with compile=True"
 
 
 def run(bound: Bound, x: Sequence[Tensor], state: Sequence[Tensor | None], rerun: Rerun | None) -> Sequence[Tensor]:
-    """The tensors of the output, and then those of the last state. With `rerun`, they have second derivatives."""
+    """Run the steps, and return the output's tensors followed by those of the last state.
+
+    Second derivatives go through `rerun`. Without it they raise an error.
+    """
     binding, watch = bound.step.binding, watching()
     with DisableTorchFunction():
         tensors: list[Any] = [*x, *state, *bound.of_roots(binding.sources)]
@@ -55,7 +58,7 @@ class _CompiledSteps(torch.autograd.Function):
         ctx.save_for_backward(
             tape, *bound.of_roots(binding.current), *binding.keep(made), *(tensors if ctx.rerun else ())
         )
-        # Sources are known by identity, and a repeated pull would swap the tensors among these attributes for copies.
+        # Sources are looked up by identity. They hide in a lambda, as a private graph copies the tensors on a ctx.
         ctx.inputs, ctx.sources = tensors, lambda: tensors[given:]
         ctx.set_materialize_grads(False)
         return *y, *after
@@ -69,7 +72,10 @@ class _CompiledSteps(torch.autograd.Function):
         if ctx.rerun is not None and (twice or batched):
             return None, *_by_autograd(ctx.rerun, saved[current + kept :], ctx.sizes, ctx.sources(), cotangents)
         if batched:
-            raise RuntimeError(f"The backward pass of {_WHAT} takes one cotangent at a time. Drop compile=True.")
+            raise RuntimeError(
+                f"The backward pass of {_WHAT} does not work with is_grads_batched=True or vectorize=True. Take one "
+                "gradient at a time, or remove compile=True."
+            )
         taped = Taped(
             step,
             ctx.engine,
@@ -100,6 +106,8 @@ _apply = bare_apply(_CompiledSteps)
 
 
 class _Swapping(TorchFunctionMode):
+    """Gives every torch function the replacement in `swaps` for each tensor whose id is there."""
+
     def __init__(self, swaps: dict[int, Tensor]) -> None:
         super().__init__()
         self.swaps = swaps
@@ -116,7 +124,10 @@ def _by_autograd(
     sources: Sequence[Tensor],
     cotangents: Sequence[Tensor | None],
 ) -> Cotangents:
-    """Gradients that can be differentiated again. They are taken at aliases, as the state may depend on the weights."""
+    """Gradients that can be differentiated again, from running the steps once more under autograd.
+
+    They are taken with respect to views of the inputs, because the incoming state may itself depend on the weights.
+    """
     create_graph, (inputs, given) = torch.is_grad_enabled(), sizes
     with torch.enable_grad():
         aliases = tree_map(lambda tensor: tensor.view_as(tensor), saved)

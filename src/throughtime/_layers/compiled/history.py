@@ -17,7 +17,7 @@ _ALL_STEPS = 2**31
 
 
 def run_again(exported: Sequence[Nest], layer: Layer, need_dx: bool) -> Trace:
-    """A history whose program is gone, recorded anew by `layer` from its inputs."""
+    """Rebuild a history whose program no longer exists, by running its stored inputs through `layer`."""
     trace, exact = None, True
     with torch.enable_grad(), ModuleContext(layer.modules, layer.device or leaves(exported)[0].device).again():
         for stored in exported:
@@ -33,9 +33,9 @@ def run_again(exported: Sequence[Nest], layer: Layer, need_dx: bool) -> Trace:
             exact &= stored["last state"] is not None and agree(leaves(last), leaves(stored["last state"]))
     if not exact:
         warnings.warn(
-            "The layers no longer give the program that the window's history was recorded with (another mode, "
-            "dtype or set of trainable weights), so those steps were evaluated anew with the present weights "
-            "and fresh random numbers. This passes with one window.",
+            "The layers have changed since the earlier steps of this window ran (another mode, dtype or set of "
+            "trainable weights), so those steps were evaluated anew, with the present weights and fresh random "
+            "numbers. Gradients through them are approximate until they have left the window.",
             stacklevel=2,
         )
     assert trace is not None

@@ -1,4 +1,4 @@
-"""A layer that runs as a program where it can, and otherwise as the layer that it was compiled from."""
+"""`ProgramLayer` runs a layer as a compiled program. Where no program can be used, it runs the layer as written."""
 
 import functools
 import threading
@@ -54,6 +54,8 @@ _rerunning = _Rerunning()
 
 
 class ProgramLayer(Layer):
+    """Wraps `plain`, the layer that it compiles. Each call chooses anew between a program and `plain`."""
+
     settings: Settings
     owns_state = True
 
@@ -103,7 +105,10 @@ class ProgramLayer(Layer):
         variant: Variant | None = None,
         all_states: bool = False,
     ) -> Bound | str:
-        """The program and engine for a call, or why `plain` must serve. `taped` is for a window's steps."""
+        """The program and engine for a call, or the reason why `plain` must run instead.
+
+        `taped` says that a window will record the steps, and `all_states` that each step's state is an output too.
+        """
         if watching() is None:
             found = self._chosen(x, state, masks, taped, variant, all_states)
         else:
@@ -127,16 +132,16 @@ class ProgramLayer(Layer):
         ):
             return _WATCHED
         if transformed() or traced():
-            return "programs do not run under torch.func, forward-mode differentiation or tracing"
+            return "compiled cells are not used under torch.func, forward-mode differentiation or tracing"
         if form.cells and holds_shards(form.cells):
             return "FSDP shards a module inside it"
         if variant is None and not form.cells:
             if reason := why_stock_stays(form.tensors, self.settings, taped):
                 return reason
             if not isinstance(x, Tensor) or x.dtype is not form.tensors[0].dtype:
-                return "the input is no tensor of the weights' dtype"
+                return "the input is not a tensor with the dtype of the weights"
         if any(map(_too_large, inputs := leaves(x))):
-            return f"its input holds integers beyond {_EXACT}"
+            return f"its input holds integers of {_EXACT} or more, which float32 cannot hold exactly"
         blank = [own is None for own in state]
         if variant is None:
             variant = self._variant(form, blank, masks, taped, all_states)
@@ -165,14 +170,17 @@ class ProgramLayer(Layer):
         return Variant(starts, tuple(blank) if any(waiting) and not all(waiting) else (), thawed, all_states)
 
     def _given(self, x: Nest, state: States) -> tuple[Nest, States]:
-        """In full precision, where autocast has lowered them."""
+        """The input and the state, back in float32 if autocast has lowered their precision."""
         device = leaves(x)[0].device
         if autocast_dtype(device) is not None:
             x, state = tree_map(lambda leaf: leaf.float() if leaf.dtype in _HALVES else leaf, (x, state))
         return x, state
 
     def _flat(self, bound: Bound, state: States) -> list[Tensor | None]:
-        """A row that takes no step shows the start state, or zeros."""
+        """The state's tensors in one list, with None for zeros.
+
+        With padding, a layer that has no state yet takes its initial state, which a row without steps must return.
+        """
         flat: list[Tensor | None] = []
         for own, form, first, dim in zip(state, bound.step.state.form, self.initial, self.batch_dims, strict=True):
             if own is None and first is not None and bound.real is not None:
@@ -224,7 +232,7 @@ class ProgramLayer(Layer):
     def record(
         self, x: Nest, state: States, masks: Masks, past: Trace | None, keep: int, sliding: bool
     ) -> tuple[Nest, States, Trace]:
-        """A history that `plain` recorded stays with it."""
+        """If `plain` recorded the steps in `past`, it records the new ones too."""
         if past is not None and not isinstance(past, ProgramTrace):
             return self._as_written(self.plain.record, x, state, masks, past, keep, sliding)
         given, entering = self._given(x, state)
@@ -285,8 +293,8 @@ class ProgramLayer(Layer):
         self.plain.check_pieces(masks, in_time)
 
 
-_WATCHED = "its steps are recorded together with a layer that is not compiled"
-_NO_FORM = "one of the layers that step back together cannot be compiled"
+_WATCHED = "a window or a memory limit records its steps together with a layer that is not compiled"
+_NO_FORM = "under Sliding the layers must be compiled together, and one of them cannot be"
 
 
 def _too_large(x: Tensor) -> bool:

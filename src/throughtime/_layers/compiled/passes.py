@@ -1,4 +1,7 @@
-"""The forward and the backward pass of a compiled step, from and to the user's nests. Neither touches autograd."""
+"""The forward and the backward pass of a compiled step, outside autograd.
+
+They pack the user's tensors into the flat vectors that an engine takes, and unpack its results.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +23,7 @@ _AS_IT_IS = nullcontext()
 
 
 class Bound(NamedTuple):
-    """A step with the tensors and the masks of one call."""
+    """A compiled step, together with the engine, the weights and the masks of one call."""
 
     step: CompiledStep
     engine: ProgramEngine
@@ -30,6 +33,7 @@ class Bound(NamedTuple):
     compilation: Compilation
 
     def of_roots(self, roots: Sequence[int]) -> list[Tensor]:
+        """The user's tensors that stand for these roots of the recording."""
         outside, position = self.outside, self.step.binding.position
         return [outside[position[root]] for root in roots]
 
@@ -40,19 +44,20 @@ class Taped(NamedTuple):
     step: CompiledStep
     engine: ProgramEngine
     tape: Tensor
-    current: Sequence[Tensor]
-    kept: Sequence[Tensor]
+    current: Sequence[Tensor]  # the weights, which the backward pass reads as they are by then
+    kept: Sequence[Tensor]  # the other tensors that it reads, with the values that the forward pass saw
     numbers: Sequence[float]
-    sources: Sequence[Tensor | None]  # None for one that gets no gradient any more
-    context: Nest = None  # of their call, kept by a history so that they can be run again
+    sources: Sequence[Tensor | None]  # the tensors that get a gradient, with None for one that no longer does
+    context: Nest = None  # the call's context, which is needed if the steps must be run again
 
 
 def _precisely(engine: ProgramEngine, step: CompiledStep) -> AbstractContextManager[Any]:
+    """A block without autocast, if any torch operation will compute in it."""
     return without_autocast(step.binding.device) if engine.uses_torch or step.binding.computes else _AS_IT_IS
 
 
 def operands_of(bound: Bound) -> tuple[Operands, Tensors]:
-    """Those of the forward pass, and the tensors that they came from."""
+    """The operands of the forward pass, and the tensors that they were taken from."""
     with _precisely(bound.engine, bound.step):
         return bound.step.binding.forward(bound.outside)
 
@@ -60,7 +65,7 @@ def operands_of(bound: Bound) -> tuple[Operands, Tensors]:
 def forward(
     bound: Bound, operands: Operands, x: Sequence[Tensor], state: Sequence[Tensor | None], tape: Tensor | None
 ) -> tuple[list[Any], list[Any]]:
-    """The tensors of the output and of the last state."""
+    """Returns the tensors of the output and those of the last state. Activations go to `tape`, if there is one."""
     step, engine, _, starts, real, _ = bound
     binding, (steps, batch) = step.binding, x[0].shape[:2]
     like, columns = binding.like, binding.schedule.program.noise
@@ -80,7 +85,7 @@ def backward(
     into: Gradients,
     need_dstate: bool = True,
 ) -> tuple[Cotangents, Cotangents]:
-    """As `Trace.pull`, through consecutive parts, with the tensors of all layers' states in one list."""
+    """Does what `Trace.pull` does, through consecutive `parts`. All layers' state tensors are in one list."""
     step, batch = parts[-1].step, parts[-1].tape.shape[1]
     program, like = step.binding.schedule.program, step.binding.like
     steps, outputs, linear = 0, 0, True

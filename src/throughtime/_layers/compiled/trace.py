@@ -21,6 +21,8 @@ from .passes import Bound, Taped
 
 
 class Part(NamedTuple):
+    """Consecutive steps that share a program and a tape."""
+
     taped: Taped  # its tape is that of `stretch`, filled in when it is needed
     stretch: Stretch
 
@@ -38,7 +40,7 @@ class Part(NamedTuple):
         return Part(self.taped, (buffer, first + start, first + stop))
 
     def export(self) -> Nest:
-        """With what the steps were given, so that they can be run again where the program is no longer the same."""
+        """A copy that includes the steps' inputs, so that they can be run again if the program has changed."""
         step, tape = self.taped.step, self.tape
         schedule, program = step.binding.schedule, step.binding.schedule.program
         x = step.x.nest(step.x.unpack(tape.narrow(2, schedule.x, program.inputs)))
@@ -153,7 +155,7 @@ class ProgramTrace(Trace):
 
 
 def alike(old: Taped, new: Taped) -> bool:
-    """Whether their steps can share a tape."""
+    """Whether two runs of steps have the same program and operands, and so can share a tape."""
     same = (
         old.step.binding.fingerprint == new.step.binding.fingerprint
         and old.step.binding.schedule is new.step.binding.schedule

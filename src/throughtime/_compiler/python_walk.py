@@ -1,0 +1,258 @@
+"""Finds all the Python state that a function can reach: attributes, closures and globals, and what they hold.
+
+The walk reads code and runs none. It follows an attribute only if some code on the way names it, or could name anything
+through ``getattr``, so a training loop's own counters and logs are left out.
+"""
+
+import array
+import contextvars
+import dis
+import functools
+import logging
+import random
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+from itertools import chain, pairwise
+from numbers import Number
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._torch_private import MODULE_HOOKS, MODULE_PARTS, global_module_hooks
+
+ABSENT: Any = object()
+
+_MOST_OBJECTS, _MOST_BYTES = 20_000, 2**20
+_LIBRARIES = {"torch", "numpy", __name__.partition(".")[0], *sys.stdlib_module_names} - {"__main__"}
+VALUES = (NoneType, Number, str, bytes, Enum, range, torch.dtype, torch.device, torch.Size, np.generic)
+_IGNORED = (*VALUES, logging.Logger, torch.Generator, CodeType)
+ANY_NAME = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
+_ANY_PART = {"children", "modules", "parameters", "buffers", "get_submodule", "get_parameter", "get_buffer"}
+_ANY_PART |= {*MODULE_PARTS, *(f"named_{name}" for name in _ANY_PART)}
+_CALLED_BY_TORCH = {"forward", "backward", "setup_context", "training"}
+_NEVER_CALLED = {
+    "__init__",
+    "__post_init__",
+    "__repr__",
+    "__str__",
+    "__getstate__",
+    "__setstate__",
+    "__init_subclass__",
+}
+
+
+class Slot(NamedTuple):
+    """A named place that was found, with the value that it held."""
+
+    get: Callable[[str, Any], Any]
+    name: str
+    value: Any
+    owner: Any
+    table: Any  # the dict that holds it, if it is no attribute of a class, a closure or an object with slots
+
+
+def views(held: Any) -> tuple[Any, ...]:
+    """Live views of a container's contents. A subclass of dict is read without running its own methods."""
+    return (dict.keys(held), dict.values(held)) if isinstance(held, dict) else (held,)
+
+
+def is_library(name: Any) -> bool:
+    return isinstance(name, str) and name.partition(".")[0] in _LIBRARIES
+
+
+@functools.lru_cache(4096)
+def _names_in(code: CodeType) -> frozenset[str]:
+    names = {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
+    return frozenset(names.union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
+
+
+@functools.lru_cache(4096)
+def names_read(code: CodeType) -> frozenset[str]:
+    """The names that are loaded, other than for an augmented assignment to an attribute."""
+    pairs = pairwise(dis.get_instructions(code))
+    loads = [
+        step.argval
+        for before, step in pairs
+        if step.opname.startswith("LOAD_") and (before.opname, step.opname) != ("COPY", "LOAD_ATTR")
+    ]
+    inner = [names_read(value) for value in loads if isinstance(value, CodeType)]
+    return frozenset({value for value in loads if isinstance(value, str)}.union(*inner))
+
+
+@functools.lru_cache(4096)
+def _imports(code: CodeType, name: str) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    own = any(each.opname == "IMPORT_NAME" and each.argval == name for each in dis.get_instructions(code))
+    return own or any(_imports(each, name) for each in inner)
+
+
+class Walk:
+    """Visits everything that `roots` reach. Its attributes list what was found."""
+
+    def __init__(self, roots: tuple[Any, ...]) -> None:
+        self.modules: list[nn.Module] = []
+        self.tensors: list[Tensor] = []
+        self.opaque: list[Any] = []
+        self.codes: list[CodeType] = []
+        self.slots: list[Slot] = []
+        self.containers: list[Any] = []
+        self.sized: list[tuple[dict[str, Any], Any]] = []  # tables in which a new name counts as a change
+        self.probes: list[tuple[str, Callable[[], Any], Any]] = []
+        self.generators: list[tuple[str, Callable[[], Any], Any]] = []
+        self.names, self.complete, self.iterators = set(_CALLED_BY_TORCH), True, False
+        self._named: list[tuple[Any, Mapping[str, Any], set[str], set[str]]] = []  # tables that are followed by name
+        self._seen: dict[int, Any] = {}
+        self._classes: set[type] = set()
+        self._watched: set[tuple[int, str]] = set()
+        self._todo = [*roots, *global_module_hooks()]
+        while self._todo:
+            while self._todo:
+                self._visit(self._todo.pop())
+            for owner, table, done, wildcards in self._named:
+                wanted = table.keys() if wildcards & self.names else table.keys() & self.names
+                for name in sorted(wanted - done, key=str):
+                    done.add(name)
+                    self._watch(owner, table, name)
+        for owner, table, _, _ in self._named:  # an instance may come to hide an attribute of its class
+            if not isinstance(owner, type | ModuleType) and table is vars(owner):
+                self.sized.append((table, owner))
+
+    def _watch(self, owner: Any, table: Mapping[str, Any] | None, name: str) -> None:
+        key = (id(table if isinstance(table, dict) else owner), name)
+        if key not in self._watched:
+            self._watched.add(key)
+            get = functools.partial(getattr, owner) if table is None else table.get
+            self.slots.append(Slot(get, name, get(name, ABSENT), owner, table if isinstance(table, dict) else None))
+            self._todo.append(self.slots[-1].value)
+
+    def _visit(self, value: Any) -> None:
+        if id(value) in self._seen or value is ABSENT or isinstance(value, _IGNORED):
+            return
+        self._seen[id(value)] = value
+        size = len(value) if isinstance(value, tuple | list | dict | set | deque) else 0
+        if len(self._seen) + size > _MOST_OBJECTS:
+            self.complete = False
+        elif isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, FunctionType):
+            self._function(value)
+        elif isinstance(value, MethodType | BuiltinFunctionType):
+            owner = value.__self__
+            self._todo += getattr(value, "__func__", None), None if isinstance(owner, ModuleType) else owner
+        elif isinstance(value, ModuleType):
+            if value.__name__.partition(".")[0] not in _LIBRARIES or value.__name__ in _WITH_STATE:
+                self._named.append((value, vars(value), set(), set()))
+        elif isinstance(value, type):
+            self._class(value)
+            self._todo += [vars(kind).get("__init__") for kind in value.__mro__ if not is_library(kind.__module__)]
+        elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+            if isinstance(value, random.SystemRandom):
+                self.generators.append(("the system's random generator", object, None))
+            else:
+                self.opaque.append(value)
+                read = functools.partial(_generator_state, value)
+                self.generators.append(("Python's or NumPy's random generator", read, read()))
+        else:
+            self._contents(value)
+            self._instance(value)
+
+    def _function(self, function: FunctionType) -> None:
+        for cell in function.__closure__ or ():
+            if cell > _EMPTY_CELL:  # which does not compare the contents
+                self._watch(cell, None, "cell_contents")
+        if not is_library(function.__globals__.get("__name__")):
+            names = _names_in(function.__code__)
+            self.names |= names
+            self.codes.append(function.__code__)
+            self._todo += [
+                sys.modules[name] for name in names & sys.modules.keys() if _imports(function.__code__, name)
+            ]
+            for name in sorted(names & function.__globals__.keys()):
+                self._watch(None, function.__globals__, name)
+            self._todo += function.__defaults__, function.__kwdefaults__, function.__dict__
+
+    def _class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if base not in self._classes and not is_library(base.__module__):
+                self._classes.add(base)
+                table = vars(base)
+                special = {name for name in table if name.startswith("__")}
+                self._named.append((base, table, special, {"getattr"}))
+                for name in sorted(special - _NEVER_CALLED):
+                    if isinstance(table[name], FunctionType):
+                        self._watch(base, table, name)
+
+    def _contents(self, value: Any) -> None:
+        if isinstance(value, list | dict | set | deque):
+            self.containers.append(value)
+            self._todo += chain(*views(value))
+        elif isinstance(value, tuple | frozenset):
+            self._todo += value
+        elif isinstance(value, functools.partial):
+            self._todo += value.func, value.args, value.keywords
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._todo.append(value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, weakref.ref):
+            self._todo.append(value())
+        elif isinstance(value, contextvars.ContextVar):
+            self.probes.append((value.name, lambda: id(value.get(ABSENT)), id(value.get(ABSENT))))
+            self._todo.append(value.get(ABSENT))
+        elif isinstance(value, np.ndarray):
+            if value.nbytes > _MOST_BYTES or value.dtype.hasobject:
+                self.complete = False
+            else:
+                self.opaque.append(value)
+                self.probes.append(("a NumPy array", value.tobytes, value.tobytes()))
+        elif isinstance(value, array.array | bytearray | memoryview):
+            self.probes.append(("an array", functools.partial(bytes, value), bytes(value)))
+        elif isinstance(value, Iterator):
+            self.iterators = True
+
+    def _instance(self, value: Any) -> None:
+        kind = type(value)
+        self._class(kind)
+        for name in chain.from_iterable(vars(base).get("__slots__", ()) for base in kind.__mro__):
+            if not name.startswith("__"):
+                self._watch(value, None, name)
+        table = getattr(value, "__dict__", None)
+        if isinstance(value, torch.jit.ScriptModule):
+            self.complete = False
+            self.modules += value.modules()
+            self.tensors += *value.parameters(), *value.buffers()
+        if not isinstance(table, dict) or isinstance(value, torch.jit.ScriptModule):
+            return
+        # We do not read a library's code, so it may use any attribute. Our own modules keep their streams private.
+        bases = [
+            base.__module__ for base in kind.__mro__ if base not in (nn.Module, object) and vars(base).keys() - _BARE
+        ]
+        library = any(is_library(name) and name not in ("abc", "typing") for name in bases)
+        ours = any(name.startswith(__name__.partition(".")[0] + ".") for name in bases)
+        skipped = {name for name in table if name.startswith("_")} if ours else set()
+        if isinstance(value, nn.Module):
+            self.modules.append(value)
+            skipped |= _MODULE_TABLES & table.keys()
+            self._todo += [table[name] for name in MODULE_HOOKS]
+            for name in MODULE_PARTS:
+                self._named.append((value, table[name], set(), {"forward"} if library else ANY_NAME | _ANY_PART))
+                self.sized.append((table[name], value))
+        self._named.append((value, table, skipped, {"forward"} if library else ANY_NAME))
+
+
+_EMPTY_CELL: Any = CellType()
+_WITH_STATE = ("random", "numpy", "numpy.random", "os")
+_BARE = {"__module__", "__doc__", "__dict__", "__weakref__", "__slots__"}
+_MODULE_TABLES = vars(nn.Module()).keys() - {"training"}
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.state)
+    return [np.asarray(part).tobytes() for part in generator.get_state()]
