@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._nest import Nest, leaves, refill, tree_map
+
+_split_copy: Any = torch.split_with_sizes_copy  # torch's type stub wrongly says that it returns None
 
 
 class Packing:
@@ -41,7 +44,7 @@ class Packing:
     def unpack(self, packed: Tensor, floats_only: bool = False) -> list[Tensor | None]:
         """Contiguous tensors that share no memory with each other. `floats_only` is for gradients."""
         found: list[Tensor | None] = []
-        parts = (packed,) if len(self.widths) == 1 else torch.split_with_sizes_copy(packed, self.widths, -1)
+        parts = (packed,) if len(self.widths) == 1 else _split_copy(packed, self.widths, -1)
         for part, dim, shape, dtype in zip(parts, self.dims, self.shapes, self.dtypes, strict=True):
             if floats_only and not dtype.is_floating_point:
                 found.append(None)
