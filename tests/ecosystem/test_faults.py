@@ -76,10 +76,14 @@ def test_a_fault_in_a_cell(is_open, window, bounded):
 @pytest.mark.parametrize("window", [None, tt.Overlap(3), tt.Sliding(3)], ids=str)
 def test_a_fault_while_steps_are_recomputed(window, kind):
     rnn, fuse, x, starts = prepared(window, True)
+    # Recomputed steps see Python state as the forward pass left it, so this hook is armed beforehand.
+    in_backward = lambda: torch._C._current_graph_task_id() != -1  # noqa: E731
+    hook = rnn.layers[1].module.register_forward_hook(lambda *_: FAULTS[kind]() if in_backward() else None)
     loss = rnn(x[:7], starts=starts[:7]).sum()
     torch.manual_seed(5)
     random = torch.get_rng_state()
-    fuse.blow(loss.backward, 2, kind)
+    fuse.blow(loss.backward, None, kind)
+    hook.remove()
     assert torch.equal(torch.get_rng_state(), random)
     check(rnn, x, starts, segments=SEGMENTS[1:])
 
