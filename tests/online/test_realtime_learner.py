@@ -217,3 +217,24 @@ def test_the_memory_limit(backend):
     assert learner(*modules, backend, memory=69120).learn(x, y).isfinite().all()
     with pytest.raises(ValueError, match=r"bounds the derivative of tt\.RealTime"):
         tt.OnlineLearner(*modules, window=3, memory="1MB")
+
+
+@pytest.mark.parametrize("name", ["lstm", "min gru", "wide min gru"])
+def test_the_two_loops_agree_over_many_folds_with_gaps_starts_and_late_labels(name):
+    """The stream outlasts several blocks of the dense derivative, and the compiled loop's first storage."""
+    inputs = 19 if name == "wide min gru" else cells.INPUTS  # whole SIMD vectors and a rest
+    (x, y), starts = data(70, 2, inputs), torch.zeros(70, 2, dtype=torch.bool)
+    x[[4, 30, 31], 0] = x[45] = y[[6, 50]] = torch.nan
+    starts[38, 1] = True
+    found = []
+    for backend in BACKENDS:
+        layers, head = small(name)
+        if name == "wide min gru":
+            layers = tt.Cell(cells.MinGRU(inputs, 5), compile=True)
+        each = learner(layers, head, backend)
+        predictions = [each.learn(x[:55], y[:55], starts[:55]), each.predict(x[55:])]
+        each.update(y[55:])
+        assert each.compiled is (backend == "auto") and each.overflows == 0
+        found.append((torch.cat(predictions), weights(layers, head)))
+    for ours, theirs in zip(*found, strict=True):
+        assert_near(ours, theirs)

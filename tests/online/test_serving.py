@@ -322,7 +322,7 @@ def test_history_does_not_grow(learner_of, loop):
     learner, sizes = learner_of(*model()), []
     for _ in range(3):
         learner.learn(*data(1000 if loop == "compiled" else 20))
-        held = learner._loop.rows.tape if learner.compiled else learner._loop.trace.buffer.tape
+        held = learner._loop.storage.tape if learner.compiled else learner._loop.trace.buffer.tape
         sizes.append(len(held))
     assert max(sizes) <= (300 if loop == "compiled" else 12)
 

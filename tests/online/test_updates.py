@@ -136,9 +136,9 @@ def test_threads_share_out_the_rows(monkeypatch):
 
 
 def test_how_the_stream_is_cut_does_not_matter():
-    x, y = data(700)  # more than one piece of the compiled loop
+    x, y = data(2100)  # more than one piece of the compiled loop
     results = []
-    for size in (700, 33, 1):
+    for size in (2100, 33, 1):
         learner = tt.OnlineLearner(*model(), window=7, lr=0.01)
         predictions = []
         for x_part, y_part in zip(x.split(size), y.split(size), strict=True):

@@ -1,1 +1,1 @@
-"""`OnlineLearner`: one rule, run by a compiled loop or by an ordinary one."""
+"""`OnlineLearner`, and the two loops that can run it: a compiled one, and an ordinary one written in PyTorch."""

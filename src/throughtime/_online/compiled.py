@@ -1,4 +1,4 @@
-"""The loop for fused layers with a linear head: owns the memory of the online kernel, and calls it piece by piece.
+"""The Python side of the compiled online loop: it owns the loop's memory, and passes each call on to the kernel.
 
 Importing this module loads or compiles that kernel.
 """
@@ -14,197 +14,183 @@ from torch import Tensor
 from .._engines import cpu, spare
 from .._interface.layer import foreign_history
 from .._kernels.online import loop
-from .._kernels.online.loop import TAPED, TAUGHT, Online
-from .._kernels.online.optimizers import GRADIENT_PADDING
+from .._kernels.online.job import CAPACITY, CONSUMED, DROPPED, RECORDED, Job
 from .._kernels.threads import OPENMP
 from .._nest import Nest
+from .adapters.adapter import Shared, address, words, zeros
 from .binding import Binding
-from .cores import Shared, address, words
 from .losses import NAMED, check_labels
 from .recipe import Recipe, Stream
 
-_PIECE = 200_000_000  # multiply-adds between two chances for Ctrl-C: some 20 ms
-_MOST_STEPS = 256  # of a piece, so that its tape stays in the cache
+# A long call goes to the kernel in pieces, between which Python can handle Ctrl-C.
+_PIECE_WORK = 200_000_000  # multiply-adds: some 20 ms
+_PIECE_STEPS = 2048
 _FLOAT = torch.float32
 
-
-def _floats(*size: int) -> Tensor:
-    return torch.zeros(size, dtype=_FLOAT, device="cpu")
+_write_changing = struct.Struct(f"{Job._fields.index('team') + 1}q").pack_into  # the fields that each call sets
+_increment_version = torch.autograd.graph.increment_version
 
 
 def _bits(*numbers: float) -> tuple[int, ...]:
+    """Doubles as the int64 words that hold them."""
     return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
 
 
-class _Rows(NamedTuple):
-    """The recorded steps from number `base` on, with room for more."""
+class _Storage(NamedTuple):
+    """The recorded steps, with room for more. `_kernels/online/job.py` describes the fields."""
 
     tape: Tensor
     features: Tensor
     when: Tensor
-    base: int
+    header: "array[int]"  # the kernel's `Job.storage`
 
 
-class _Bound(NamedTuple):
-    """A call of the kernel with all that it points into, in one value so that Ctrl-C cannot part them."""
+class _Prepared(NamedTuple):
+    """The kernel's arguments together with all that they point into. It is one value so that Ctrl-C cannot split it."""
 
     call: "array[int]"
     binding: Binding
     outputs: int
-    piece: int  # steps for one call
+    piece: int  # the most steps for one call of the kernel
     threaded: bool
-    moving: list[Tensor]  # the weights that learn
+    trained: list[Tensor]
     held: tuple[Any, ...]
 
 
-class Compiled:
+class CompiledLoop:
+    """A `Loop` for layers that have an `Adapter`, with a linear head, a named loss and a known optimizer."""
+
+    compiled = True
+
     @classmethod
-    def of(cls, recipe: Recipe, binding: Binding, stream: Stream, batch: int) -> "Compiled | None":
-        """None if only the ordinary loop can go on from the stream's history."""
-        core = binding.core
-        tape = _floats(0, batch, core.width) if stream.history is None else core.tape_of(stream.history, batch)
+    def of(cls, recipe: Recipe, binding: Binding, stream: Stream, batch: int) -> "CompiledLoop | None":
+        """A loop that goes on from `stream`, or None if only the ordinary loop can use that stream's history."""
+        adapter = binding.adapter
+        tape = zeros(0, batch, adapter.width) if stream.history is None else adapter.tape_of(stream.history, batch)
         return None if tape is None else cls(recipe, binding, stream, tape)
 
     def __init__(self, recipe: Recipe, binding: Binding, stream: Stream, tape: Tensor) -> None:
-        self.recipe, self.core, self.batch = recipe, binding.core, tape.shape[1]
-        self.state = _floats(self.core.parts, self.batch, self.core.part_size)
+        self.recipe, self.adapter, self.batch, self.window = recipe, binding.adapter, tape.shape[1], recipe.stored_steps
+        self.state = zeros(self.adapter.parts, self.batch, self.adapter.part_size)
         self.fresh = torch.ones(self.batch, dtype=torch.bool, device="cpu")
         if stream.state is not None and stream.fresh is not None:
-            self.state.copy_(self.core.packed(stream.state, self.batch))
+            self.state.copy_(self.adapter.packed(stream.state, self.batch))
             self.fresh.copy_(stream.fresh)
-        taped, taught = len(tape), len(tape) - (0 if stream.when is None else len(stream.when))
-        if taught < 0:
+        recorded, consumed = len(tape), len(tape) - (0 if stream.when is None else len(stream.when))
+        if consumed < 0:
             raise foreign_history()
-        self.rows = self._new_rows(taped, 0)
-        self.rows.tape[:] = tape
+        self.storage = storage = self._new_storage(recorded, 0)
+        storage.tape[:] = tape
         if stream.when is not None:
-            self.rows.features[taught:], self.rows.when[taught:] = stream.features, stream.when
-        self.counts = array("q", [*stream.counts, taped, taught])
+            storage.features[consumed:], storage.when[consumed:] = stream.features, stream.when
+        self.counts = array("q", [*stream.counts, recorded, consumed])
         self.bind(binding)
 
-    def _new_rows(self, count: int, base: int) -> _Rows:
-        tape = spare.empty((count, self.batch, self.core.width))
-        return _Rows(
-            tape, tape.new_empty(count, self.batch, self.core.hidden), tape.new_empty(count, dtype=torch.int64), base
-        )
-
     def bind(self, binding: Binding) -> None:
-        """Lay out the kernel's operands for weights of the same layers, wherever they now are."""
-        recipe, core, batch, (head, bias) = self.recipe, binding.core, self.batch, binding.head
-        core.take_over(self.core)
-        work = core.work * batch
-        forward_tasks, backward_tasks = (cpu.share_out(each, batch)[0] for each in (work, 2 * work * recipe.taped))
-
-        # Each task of the backward pass has a copy of the gradients; the first receives their sum.
-        offsets, size = {}, 0
-        for each in binding.trained:
-            offsets[id(each.weight)] = size
-            size += -(-each.weight.numel() // GRADIENT_PADDING) * GRADIENT_PADDING
-        gradients = _floats(backward_tasks, size)
-
-        def gradient(weight: Tensor | None, task: int = 0) -> int:
-            return address(gradients) + 4 * (task * size + offsets[id(weight)]) if id(weight) in offsets else 0
+        """Prepare the kernel's arguments. This is repeated when the weights move or the optimizer's settings change."""
+        recipe, adapter, batch, (head, bias) = self.recipe, binding.adapter, self.batch, binding.head
+        adapter.take_over(self.adapter)
+        work, trained = adapter.work * batch, [each.weight for each in binding.trained]
+        forward_tasks, backward_tasks = (cpu.share_out(each, batch)[0] for each in (work, 2 * work * self.window))
+        shared = Shared(
+            self.state, torch.zeros_like(self.state), self.fresh, torch.zeros_like(self.fresh),
+            zeros(batch, adapter.hidden), self.window, forward_tasks, backward_tasks, set(map(id, trained)),
+        )  # fmt: skip
+        calls, errors = adapter.calls(shared), zeros(batch, len(head))
+        of_head = {id(each): zeros(each.numel()) for each in trained if each is head or each is bias}
+        gradients = calls.gradients | {key: address(each) for key, each in of_head.items()}
 
         slots = array("q")
         for weight, rule, moments in binding.trained:
-            slots.extend(
-                [
-                    weight.numel(),
-                    address(weight),
-                    gradient(weight),
-                    *map(address, moments),
-                    rule.corrects,
-                    *_bits(*rule[3:]),
-                ]
-            )
-
-        state, new_state, real = self.state, torch.zeros_like(self.state), torch.zeros_like(self.fresh)
-        errors, dy, tasks = _floats(batch, len(head)), _floats(batch, core.hidden), (forward_tasks, backward_tasks)
-        calls = core.calls(Shared(state, new_state, self.fresh, real, dy, recipe.taped, tasks, gradient))
+            slots.extend([weight.numel(), address(weight), gradients[id(weight)], *map(address, moments)])
+            slots.extend([rule.corrects, *_bits(*rule[3:])])
         job = words(
-            Online, **calls[0], openmp=OPENMP, counts=self.counts, batch=batch, inputs=core.inputs, hidden=core.hidden,
-            outputs=len(head), width=core.width, window=recipe.taped, real_at=core.real_at, parts=core.parts,
-            part_size=core.part_size, state=state, new_state=new_state, fresh=self.fresh, real=real,
-            weight=head, bias=bias, dweight=gradient(head), dbias=gradient(bias), errors=errors, dy=dy,
-            loss=list(NAMED).index(str(recipe.loss)), slots=slots, slot_count=len(binding.trained),
-            gradients=gradients, gradient_size=size, clip=_bits(recipe.clip or math.inf)[0],
+            Job, **calls.fields, openmp=OPENMP, counts=self.counts, batch=batch, inputs=adapter.inputs,
+            hidden=adapter.hidden, width=adapter.width, window=self.window, real_at=adapter.real_at,
+            parts=adapter.parts, part_size=adapter.part_size,
+            state=self.state, new_state=shared.new_state, fresh=self.fresh, real=shared.real,
+            outputs=len(head), weight=head, bias=bias, dweight=of_head.get(id(head)), dbias=of_head.get(id(bias)),
+            errors=errors, dy=shared.dy, loss=list(NAMED).index(str(recipe.loss)),
+            slots=slots, slot_count=len(trained), clip=_bits(recipe.clip or math.inf)[0],
         )  # fmt: skip
-        held = gradients, slots, new_state, real, errors, dy, calls
-        cost = work * (1 + 2 * recipe.taped) + batch * (core.carrying + 4 * head.numel()) + 16 * size
-        piece, moving = max(1, min(_MOST_STEPS, _PIECE // cost)), [each.weight for each in binding.trained]
-        self.bound = _Bound(array("q", job), binding, len(head), piece, backward_tasks > 1, moving, held)
-        self.core = core
-
-    def _live(self) -> slice:
-        """The rows that a label can still reach."""
-        base = self.rows.base
-        return slice(max(0, self.counts[TAUGHT] - base - self.recipe.taped + 1), self.counts[TAPED] - base)
-
-    def _make_room(self, steps: int) -> None:
-        live, old = self._live(), self.rows
-        count = live.stop - live.start
-        rows = self._new_rows(2 * count + max(steps, self.bound.piece), old.base + live.start)
-        rows.tape[:count], rows.features[:count], rows.when[:count] = old.tape[live], old.features[live], old.when[live]
-        self.rows = rows
+        cost = work * (1 + 2 * self.window) + batch * (adapter.carrying_work + 4 * head.numel())
+        cost += 16 * sum(weight.numel() for weight in trained)
+        piece, held = max(1, min(_PIECE_STEPS, _PIECE_WORK // cost)), (shared, calls, errors, of_head, slots)
+        self.prepared = _Prepared(array("q", job), binding, len(head), piece, backward_tasks > 1, trained, held)
+        self.adapter = adapter
 
     def export(self) -> Stream:
-        rows, live = self.rows, self._live()
-        history = self.core.history_of(rows.tape[live])
-        stream = Stream(list(self.counts[:TAPED]), self.core.unpacked(self.state), self.fresh.clone(), history)
-        if self.counts[TAUGHT] == self.counts[TAPED]:
+        storage, live = self.storage, self._live()
+        history = self.adapter.history_of(storage.tape[live])
+        stream = Stream(list(self.counts[:RECORDED]), self.adapter.unpacked(self.state), self.fresh.clone(), history)
+        if self.counts[CONSUMED] == self.counts[RECORDED]:
             return stream
-        waiting = slice(self.counts[TAUGHT] - rows.base, live.stop)
-        real = rows.tape[waiting, :, self.core.real_at] != 0
-        return stream._replace(when=rows.when[waiting].clone(), features=rows.features[waiting].clone(), real=real)
+        waiting = slice(self.counts[CONSUMED] - storage.header[DROPPED], live.stop)
+        real = storage.tape[waiting, :, self.adapter.real_at] != 0
+        return stream._replace(
+            when=storage.when[waiting].clone(), features=storage.features[waiting].clone(), real=real
+        )
 
     def run(self, x: Nest, starts: Tensor | None, labels: Tensor | None, steps: int) -> Tensor | None:
-        call, binding, outputs, piece, threaded, moving, _ = self.bound
-        core, batch, predictions = binding.core, self.batch, None
+        call, binding, outputs, piece, threaded, trained, _ = self.prepared
+        adapter, batch, predictions = binding.adapter, self.batch, None
         held: list[Tensor] = []
-        x_at = starts_at = labels_at = out_at = label_step = 0
+        x_at = starts_at = labels_at = out_at = label_step = noise_at = noise_step = 0
         if x is not None:
-            x = core.checked(x)
+            x = adapter.checked(x)
             if x.dtype is not _FLOAT:
                 raise ValueError(f"The input is {x.dtype}, but the weights are {_FLOAT}. Convert it with .to().")
             x = x if x.is_cpu else x.cpu()
-            x_at = cpu.address_of("x", x, (steps, batch, self.core.inputs), held)
-            starts_at = (
-                0 if starts is None else cpu.address_of("starts", starts, (steps, batch), held, True, torch.bool)
-            )
+            x_at = cpu.address_of("x", x, (steps, batch, adapter.inputs), held)
+            if starts is not None:
+                starts_at = cpu.address_of("starts", starts, (steps, batch), held, True, torch.bool)
             predictions = self.state.new_empty(steps, batch, outputs)
             out_at = predictions.data_ptr()
         if labels is not None:
-            check_labels(self.recipe.loss, labels, (outputs,))
+            loss = self.recipe.loss
+            check_labels(loss, labels, (outputs,))
             labels = labels if labels.dtype is _FLOAT and labels.is_cpu else labels.to("cpu", _FLOAT)
-            labels_at = cpu.address_of("y", labels, (steps, batch, *labels.shape[2:]), held)
-            label_step = 4 * labels.numel() // steps
-            torch.autograd.graph.increment_version(moving)  # a graph that saved the old weights must notice
+            classes = loss == "cross_entropy"
+            labels_at = cpu.address_of("y", labels, (steps, batch) if classes else (steps, batch, outputs), held)
+            label_step = 4 * batch * (1 if classes else outputs)
+            _increment_version(trained)  # so that a graph that saved the old weights raises autograd's usual error
 
         team = cpu.team() if threaded else 0
         for t in range(0, steps, piece):
-            count, noise = min(piece, steps - t), None
+            count = min(piece, steps - t)
             if x is not None:
-                if self.counts[TAPED] - self.rows.base + count > self.rows.when.shape[0]:
-                    self._make_room(count)
-                if core.draws:
-                    noise = core.noise(x[t : t + count])
-            tape, features, when, base = self.rows
-            changing = (
-                count,
-                x_at and x_at + 4 * t * batch * self.core.inputs,
-                starts_at and starts_at + t * batch,
-                address(noise),
-                0 if noise is None else noise.numel() // count,
-                out_at and out_at + 4 * t * batch * outputs,
-                labels_at and labels_at + t * label_step,
-                tape.data_ptr(),
-                features.data_ptr(),
-                when.data_ptr(),
-                base,
-                team,
-            )
-            call[: len(changing)] = array("q", changing)
+                self._make_room(count, labels is not None)
+                if adapter.draws and (noise := adapter.noise(x[t : t + count])) is not None:
+                    noise_at, noise_step = noise.data_ptr(), noise.numel() // count
+            _write_changing(
+                call, 0, count, x_at and x_at + 4 * t * batch * adapter.inputs, starts_at and starts_at + t * batch,
+                noise_at, noise_step, out_at and out_at + 4 * t * batch * outputs,
+                labels_at and labels_at + t * label_step, self.storage.header.buffer_info()[0], team,
+            )  # fmt: skip
             loop.run(call.buffer_info()[0])
             if call[0]:
                 raise MemoryError("The fused kernels could not allocate their working memory.")
         return predictions
+
+    def _live(self) -> slice:
+        """The entries of the storage that a label can still reach."""
+        dropped = self.storage.header[DROPPED]
+        return slice(max(0, self.counts[CONSUMED] - dropped - self.window + 1), self.counts[RECORDED] - dropped)
+
+    def _make_room(self, steps: int, labelled: bool) -> None:
+        """Resize the storage, if need be, for `steps` more. The kernel itself drops old steps when it is full."""
+        counts, old = self.counts, self.storage
+        needed = counts[RECORDED] - counts[CONSUMED] + self.window + (0 if labelled else steps)
+        needed = min(needed, counts[RECORDED] + steps)  # a window may be far longer than the stream
+        if not 3 * needed <= 2 * old.header[CAPACITY] <= 8 * needed + 512:
+            live = self._live()
+            new = self._new_storage(2 * needed + 32, old.header[DROPPED] + live.start)
+            for ours, theirs in zip(new[:3], old[:3], strict=True):
+                ours[: live.stop - live.start] = theirs[live]
+            self.storage = new
+
+    def _new_storage(self, capacity: int, dropped: int) -> _Storage:
+        tape = spare.empty((capacity, self.batch, self.adapter.width))
+        features = tape.new_empty(capacity, self.batch, self.adapter.hidden)
+        when = tape.new_empty(capacity, dtype=torch.int64)
+        return _Storage(tape, features, when, array("q", [*map(address, (tape, features, when)), capacity, dropped]))

@@ -22,11 +22,12 @@ from .._recurrence.unbatched import as_one_row, is_unbatched
 from .._recurrence.windows.realtime import RealTime
 from .._recurrence.windows.sliding import Sliding
 from . import saved
-from .binding import bind, fingerprint
-from .cores import example_in
+from .adapters.program import example_in
+from .binding import bind
+from .fingerprint import Fingerprint
 from .interrupts import uninterrupted
 from .losses import Loss, check_loss
-from .ordinary import Ordinary
+from .ordinary import OrdinaryLoop
 from .recipe import DEFAULT_LR, LABELLED, OVERFLOWS, SKIPPED, STEPS, UPDATES, Loop, Recipe, Stream, make_optimizer
 
 _FIXED = {
@@ -123,7 +124,7 @@ class OnlineLearner:
         if layer.bidirectional or not layer.stateful:
             raise ValueError("OnlineLearner needs a recurrent layer, and none that is bidirectional: those read ahead.")
         self._loop: Loop | Stream = Stream([0] * 5)
-        self._fingerprint: list[Any] | None = None
+        self._fingerprint: Fingerprint | None = None
         self._lock = threading.RLock()
 
     @property
@@ -160,7 +161,7 @@ class OnlineLearner:
     @property
     def compiled(self) -> bool:
         """Whether the last call ran in the compiled loop."""
-        return not isinstance(self._loop, Ordinary | Stream)
+        return self._loop.compiled
 
     @eager
     def learn(self, x: Nest, y: Tensor, starts: Any = None) -> Tensor:
@@ -188,7 +189,8 @@ class OnlineLearner:
         """Run the next steps, whose labels will come later through `update`. The arguments are as for `learn`."""
         x, starts, steps, batch, unbatched = self._inputs(x, starts)
         with self._lock:
-            if self.pending + steps > self.max_delay:
+            counts = self._loop.counts
+            if counts[STEPS] - counts[LABELLED] + steps > self.max_delay:
                 raise RuntimeError(
                     f"{self.pending} steps wait for their labels, and {steps} more would pass max_delay="
                     f"{self.max_delay}. Call update (with NaN for a label that will never come), or raise max_delay."
@@ -204,15 +206,16 @@ class OnlineLearner:
         labels that come hundreds of steps late, serve from a `Stateful` and pass the old inputs to `learn`.
         """
         labels = self._labels(y, self._unbatched or self.batched is False)
-        steps, batch = labels.shape[:2]
+        steps, batch, *_ = labels.shape
         with self._lock:
-            if steps > self.pending:
+            counts = self._loop.counts
+            if steps > counts[STEPS] - counts[LABELLED]:
                 raise ValueError(
                     f"Got labels for {steps} steps, but {self.pending} wait for one. Call predict first; if time and "
                     "batch are swapped, see batch_first."
                 )
             if steps:
-                self._ready(batch, None).run(None, None, labels, steps)
+                self._ready(batch, None, True).run(None, None, labels, steps)
 
     @eager
     def generate(self, x_t: Nest, steps: int, feedback: Feedback | None = None) -> Tensor:
@@ -253,6 +256,10 @@ class OnlineLearner:
 
     def _inputs(self, x: Nest, starts: Any) -> tuple[Nest, Tensor | None, int, int, bool]:
         """Time first and with a batch axis; then the steps, the batch size, and whether that axis was added."""
+        if type(x) is Tensor and starts is None and x.ndim > 2 and self.batched is not False and x.numel():
+            x = x.transpose(0, 1) if self.batch_first else x  # the usual case, which needs none of the checks below
+            steps, batch, *_ = x.shape
+            return x, None, steps, batch, False
         if unbatched := is_unbatched(self._recipe.modules, x, 2, self.batched):
             x, starts, _ = as_one_row(x, starts, None, 1 - self.batch_first, 0)
         x, steps, batch = time_first(x, self.batch_first)
@@ -273,7 +280,7 @@ class OnlineLearner:
     ) -> Tensor:
         before = self._loop
         try:
-            predictions = self._ready(batch, x).run(x, starts, labels, steps)
+            predictions = self._ready(batch, x, labels is not None).run(x, starts, labels, steps)
         except Exception:
             if before.batch is None and self.steps == before.counts[STEPS]:
                 self._loop = before  # a refused first call does not fix the batch size
@@ -289,34 +296,34 @@ class OnlineLearner:
                 "rows that are absent with NaN. If time and batch are swapped, see batch_first."
             )
 
-    def _ready(self, batch: int, x: Nest) -> Loop:
-        """The loop for the modules and the optimizer as they are now."""
+    def _ready(self, batch: int, x: Nest, learns: bool) -> Loop:
+        """The loop that fits the modules and, if the call `learns`, the optimizer, as they are now."""
         loop: Any = self._loop
-        recipe = self._recipe
-        self._check_batch(batch)
-        now = fingerprint(recipe)
-        unchanged = now == self._fingerprint
-        if unchanged and now is not None and self.compiled and loop.core.current():
+        recipe, seen = self._recipe, self._fingerprint
+        if loop.batch != batch:
+            self._check_batch(batch)
+        if seen is not None and loop.compiled and seen.holds(recipe, learns) and loop.adapter.current():
             return loop
+        # If the ordinary loop was chosen for just these modules and settings, it would be chosen again.
+        settled = seen is not None and isinstance(loop, OrdinaryLoop) and seen.holds(recipe, True)
         recipe.follow_weights()
         with torch.inference_mode(False):
             if x is None:
-                x = loop.core.example if self.compiled else example_in(getattr(loop, "history", None))
-            binding = None if now is None or (unchanged and isinstance(loop, Ordinary)) else bind(recipe, x)
+                x = loop.adapter.example if loop.compiled else example_in(getattr(loop, "history", None))
+            binding = None if settled or Fingerprint.of(recipe) is None else bind(recipe, x)
             self._fingerprint, ready = None, None
-            if binding is not None and self.compiled and binding.core.continues(loop.core):
+            if binding is not None and loop.compiled and binding.adapter.continues(loop.adapter):
                 loop.bind(binding)
                 ready = loop
             elif binding is not None:
-                from .compiled import Compiled
+                from .compiled import CompiledLoop
 
-                ready = Compiled.of(recipe, binding, loop.export(), batch)
+                ready = CompiledLoop.of(recipe, binding, loop.export(), batch)
             if ready is None:
-                ready = (
-                    loop if isinstance(loop, Ordinary) and loop.refresh() else Ordinary(recipe, loop.export(), batch)
-                )
+                keeps = isinstance(loop, OrdinaryLoop) and loop.refresh()
+                ready = loop if keeps else OrdinaryLoop(recipe, loop.export(), batch)
             self._loop = loop = ready
-        self._fingerprint = fingerprint(recipe)  # binding may have made the optimizer's state
+        self._fingerprint = seen if settled else Fingerprint.of(recipe)  # after `bind` has made the optimizer's state
         return loop
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -43,7 +43,11 @@ class _Outcome(NamedTuple):
     norm: Tensor | None = None  # of the gradients
 
 
-class Ordinary:
+class OrdinaryLoop:
+    """A `Loop` in plain PyTorch."""
+
+    compiled = False
+
     def __init__(self, recipe: Recipe, stream: Stream, batch: int) -> None:
         self.recipe, self.batch, self.counts = recipe, batch, array("q", stream.counts)
         self.core, self.top = self.recipe.split()
@@ -114,7 +118,7 @@ class Ordinary:
         if labels is not None:
             counts[LABELLED] += 1
             if step is not None and trace is not None:
-                trace = _kept(trace, self.recipe.taped - 1 + later, counts)
+                trace = _kept(trace, self.recipe.stored_steps - 1 + later, counts)
         if gradients is not None and norm is not None:
             gradients = self._clipped(gradients, norm.cpu(), counts)
 
@@ -235,7 +239,7 @@ class Ordinary:
 
     def _attached(self, step: _Step, trace: Trace) -> Nest:
         """The step's features, with its window behind them."""
-        trace = trace if isinstance(trace, Carried) else trace.last(self.recipe.taped)
+        trace = trace if isinstance(trace, Carried) else trace.last(self.recipe.stored_steps)
         sources = trace.sources()
 
         def pull(dy: Cotangents) -> Cotangents:

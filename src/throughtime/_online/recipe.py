@@ -63,7 +63,7 @@ class Recipe:
         return recurrent, top
 
     @property
-    def taped(self) -> int:
+    def stored_steps(self) -> int:
         """How many steps a label goes back through by their activations. Before them, `RealTime` has its derivative."""
         return 1 if isinstance(self.window, RealTime) else self.window
 
@@ -86,6 +86,10 @@ class Stream(NamedTuple):
     real: Tensor | None = None  # [waiting, batch]: which rows were usable
 
     @property
+    def compiled(self) -> bool:
+        return False
+
+    @property
     def batch(self) -> int | None:
         return None if self.fresh is None else len(self.fresh)
 
@@ -96,6 +100,7 @@ class Stream(NamedTuple):
 class Loop(Protocol):
     counts: "array[int]"
     batch: int
+    compiled: bool
 
     def run(self, x: Nest, starts: Tensor | None, labels: Tensor | None, steps: int) -> Tensor | None:
         """At each step predict, unless `x` is None, and then label the oldest waiting step, unless `labels` is."""

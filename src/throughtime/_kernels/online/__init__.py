@@ -1,1 +1,1 @@
-"""The loop of `OnlineLearner`, compiled apart from the passes that it calls, and only when it is first used."""
+"""The compiled loop of `OnlineLearner`. It is compiled on first use, separately from the kernels that it calls."""

@@ -1,100 +1,59 @@
-"""Predicting and learning, step after step, without returning to Python.
+"""The compiled loop of `OnlineLearner`: it predicts and updates, step after step, without returning to Python.
 
-A step that has a usable row takes the next row of the tape. A label pulls its loss back through the `window` rows that
-end at its step's, and moves the weights. All progress is in `counts`, so nothing is half done when the call returns.
+Each step that has a usable row of the batch is recorded on the tape. When its label comes, the gradient of the loss
+goes back through the last `window` recorded steps up to that one, and the optimizer takes a step. The loop only returns
+between steps, and `counts` then says how far it got. Importing this module loads or compiles it.
 """
 
 import ctypes
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..compiler import compiled
-from ..machine import (
-    Floats,
-    address_of,
-    flags_type,
-    floats,
-    flush_denormals,
-    given,
-    invoke,
-    reader,
-    restore_mode,
-    words_type,
-)
+from ..machine import Floats, address_of, floats, flush_denormals, given, invoke, restore_mode, words
 from ..products import dots
 from ..routines import inlined, routine
 from ..threads import run_inside
 from ..vectors import LANES, add, copy, fill, load_some, splat, store_some, total
+from .job import (
+    CAPACITY,
+    CONSUMED,
+    DROPPED,
+    FEATURES,
+    LABELLED,
+    OVERFLOWS,
+    RECORDED,
+    SKIPPED,
+    STEPS,
+    TAPE,
+    UPDATES,
+    WHEN,
+    Job,
+    read_job,
+)
 from .losses import CROSS_ENTROPY, loss_gradient
 from .optimizers import optimize
 
-STEPS, LABELLED, UPDATES, SKIPPED, OVERFLOWS, TAPED, TAUGHT = range(7)  # `counts`; the last two count rows of the tape
+
+@inlined
+def _tape(job: Job, index: int) -> Floats:
+    return floats(job.storage[TAPE]) + index * job.batch * job.width
 
 
-class Online(NamedTuple):
-    """The operands of a call, all contiguous. Those up to `team` change from call to call."""
-
-    steps: int  # on return, 0 unless there was no memory
-    x: Floats  # [steps, batch, inputs], or null to only label
-    starts: Any  # optional `flags`, [steps, batch]
-    noise: Floats  # optional, [steps, layers - 1, batch, hidden]
-    noise_step: int  # 0 without noise
-    predictions: Floats  # output, [steps, batch, outputs]
-    labels: Floats  # like `predictions`, or [steps, batch] classes; null to only predict
-    tape: Floats  # [rows, batch, width]
-    features: Floats  # [rows, batch, hidden]: the output of the layers
-    when: Any  # [rows]: which step each row is
-    base: int  # the rows that have been dropped from the front of these three
-    team: int
-    entry: int
-    openmp: int
-    forward: Any  # a call for one step, from `state` to `new_state`, under `fresh` and `real`
-    backward: Any  # a call from `dy`, for the last step; null if the layers do not learn
-    x_word: int  # where those calls have what changes from step to step
-    noise_word: int
-    tape_word: int
-    y_word: int
-    length_word: int
-    back_tape_word: int
-    first_word: int  # of a program's call; else 0
-    transfers: Any  # after a backward call: for each, where to, where from, how many floats, and whether to add
-    transfer_count: int
-    carry: Any  # under `RealTime`, the call that takes the place of `backward`, also for a step that has no label
-    carry_entry: int
-    allows_inf: int  # whether a state may be infinite, as a running maximum is before its first step
-    counts: Any
-    batch: int
-    inputs: int
-    hidden: int
-    outputs: int
-    width: int
-    window: int
-    real_at: int  # in a row of the tape
-    parts: int
-    part_size: int
-    state: Floats  # [parts, batch, part_size]
-    new_state: Floats
-    fresh: Any  # `flags`, [batch]: the row starts a sequence at its next usable step
-    real: Any
-    weight: Floats  # of the head, [outputs, hidden]
-    bias: Floats  # optional
-    dweight: Floats  # optional
-    dbias: Floats  # optional
-    errors: Floats  # scratch, [batch, outputs]
-    dy: Floats  # scratch, [batch, hidden]
-    loss: int
-    slots: Any
-    slot_count: int
-    gradients: Floats
-    gradient_size: int
-    clip: float
+@inlined
+def _features(job: Job, index: int) -> Floats:
+    return floats(job.storage[FEATURES]) + index * job.batch * job.hidden
 
 
-_read = reader(
-    Online,
-    **dict.fromkeys(("starts", "fresh", "real"), flags_type),
-    **dict.fromkeys(("when", "forward", "backward", "carry", "counts", "slots", "transfers"), words_type),
-)
+@inlined
+def _drop_old_steps(job: Job) -> None:
+    """Move the steps that a label can still reach to the front of the storage. The caller has left room for that."""
+    first, when = job.counts[CONSUMED] - job.storage[DROPPED] - job.window + 1, words(job.storage[WHEN])
+    for index in range(first, job.storage[CAPACITY]):
+        copy(_tape(job, index - first), _tape(job, index), job.batch * job.width)
+        copy(_features(job, index - first), _features(job, index), job.batch * job.hidden)
+        when[index - first] = when[index]
+    job.storage[DROPPED] += first
 
 
 @routine
@@ -106,7 +65,8 @@ def _finite(values: Floats, count: int) -> bool:
 
 
 @inlined
-def _usable(job: Online, state: Floats, features: Floats) -> bool:
+def _usable(job: Job, state: Floats, features: Floats) -> bool:
+    """Whether one part of a row's new state, and the row's output, are free of NaN and of unintended inf."""
     if _finite(state, job.part_size):
         return not job.allows_inf or _finite(features, job.hidden)
     for j in range(job.part_size):
@@ -116,7 +76,7 @@ def _usable(job: Online, state: Floats, features: Floats) -> bool:
 
 
 @routine
-def _head(job: Online, out: Floats, features: Floats) -> None:
+def _head(job: Job, out: Floats, features: Floats) -> None:
     for row in range(job.batch):
         if given(job.bias):
             copy(out + row * job.outputs, job.bias, job.outputs)
@@ -132,17 +92,20 @@ def _add_scaled(out: Floats, source: Floats, factor: float, count: int) -> None:
 
 
 @inlined
-def _label_size(job: Online) -> int:
+def _label_size(job: Job) -> int:
     return 1 if job.loss == CROSS_ENTROPY else job.outputs
 
 
 @inlined
-def _predict(job: Online, t: int) -> bool:
-    counts, batch, hidden = job.counts, job.batch, job.hidden
-    index, x, out = counts[TAPED] - job.base, job.x + t * batch * job.inputs, job.predictions + t * batch * job.outputs
-    features = job.features + index * batch * hidden
+def _predict(job: Job, t: int) -> bool:
+    """Run and record step `t` of the call. Returns False if a kernel ran out of memory."""
+    counts, batch = job.counts, job.batch
+    if counts[RECORDED] - job.storage[DROPPED] == job.storage[CAPACITY]:
+        _drop_old_steps(job)
+    index = counts[RECORDED] - job.storage[DROPPED]
+    x, out, features = job.x + t * batch * job.inputs, job.predictions + t * batch * job.outputs, _features(job, index)
     job.forward[job.x_word] = address_of(x)
-    job.forward[job.tape_word] = address_of(job.tape + index * batch * job.width)
+    job.forward[job.tape_word] = address_of(_tape(job, index))
     job.forward[job.y_word] = address_of(features)
     job.forward[job.noise_word] = address_of(job.noise + t * job.noise_step)
     usable = 0
@@ -153,21 +116,21 @@ def _predict(job: Online, t: int) -> bool:
             job.fresh[row] = 1
 
     tried = 0
-    while usable and tried != usable:  # again without the rows whose state overflowed
+    while usable and tried != usable:  # if the state of a row overflowed, repeat the step without that row
         tried = usable
         if not run_inside(job.forward, job.entry, job.openmp, job.team):
             return False
-        for at in range(job.parts * batch):
-            if job.real[at % batch] and not _usable(
-                job, job.new_state + at * job.part_size, features + at % batch * hidden
-            ):
-                job.real[at % batch] = 0
-                usable -= 1
+        for part in range(job.parts):
+            for row in range(batch):
+                state = job.new_state + (part * batch + row) * job.part_size
+                if job.real[row] and not _usable(job, state, features + row * job.hidden):
+                    job.real[row] = 0
+                    usable -= 1
     if usable:
         copy(job.state, job.new_state, job.parts * batch * job.part_size)
         _head(job, out, features)
-        job.when[index] = counts[STEPS]
-        counts[TAPED] += 1
+        words(job.storage[WHEN])[index] = counts[STEPS]
+        counts[RECORDED] += 1
     for row in range(batch):
         if job.real[row]:
             job.fresh[row] = 0
@@ -179,22 +142,23 @@ def _predict(job: Online, t: int) -> bool:
 
 
 @inlined
-def _carry(job: Online, index: int, labelled: bool) -> None:
+def _carry(job: Job, index: int, labelled: bool) -> None:
+    """Under `RealTime`, take the carried derivative through a recorded step, and compute the layers' gradients."""
     if given(job.carry):
-        job.carry[0], job.carry[1] = address_of(job.tape + index * job.batch * job.width), labelled
+        job.carry[0], job.carry[1] = address_of(_tape(job, index)), labelled
         invoke(job.carry_entry, (address_of(job.carry),))
         job.counts[OVERFLOWS] += job.carry[2]
 
 
 @inlined
-def _learn(job: Online, index: int, labels: Floats) -> bool:
-    """Update from the labels of a row of the tape."""
+def _learn(job: Job, index: int, labels: Floats) -> bool:
+    """Update the weights from the labels of a recorded step. Returns False if a kernel ran out of memory."""
     batch, hidden, outputs = job.batch, job.hidden, job.outputs
-    features, terms = job.features + index * batch * hidden, 0
+    features, terms = _features(job, index), 0
     _head(job, job.errors, features)
     for row in range(batch):
         errors = job.errors + row * outputs
-        if job.tape[(index * batch + row) * job.width + job.real_at] == 0:
+        if _tape(job, index)[row * job.width + job.real_at] == 0:
             fill(errors, 0.0, outputs)
         else:
             terms += loss_gradient(job.loss, errors, labels + row * _label_size(job), outputs)
@@ -214,38 +178,45 @@ def _learn(job: Online, index: int, labels: Floats) -> bool:
         if given(job.dbias):
             job.dbias[j] = dbias
     _carry(job, index, True)
-    if given(job.backward):
-        steps = min(job.window, index + 1)
-        job.backward[job.length_word] = steps
-        job.backward[job.back_tape_word] = address_of(job.tape + (index + 1 - steps) * batch * job.width)
-        if job.first_word:
-            job.backward[job.first_word] = job.window - steps
-        if not run_inside(job.backward, job.entry, job.openmp, job.team):
-            return False
-        for at in range(0, 4 * job.transfer_count, 4):
-            out, source, count = floats(job.transfers[at]), floats(job.transfers[at + 1]), job.transfers[at + 2]
-            if job.transfers[at + 3]:
-                add(out, source, count)
-            else:
-                copy(out, source, count)
-    moved = optimize(job.slots, job.slot_count, job.gradients, job.gradient_size, job.clip)
-    job.counts[UPDATES if moved else OVERFLOWS] += 1
+    if given(job.backward) and not _backward(job, index):
+        return False
+    job.counts[UPDATES if optimize(job.slots, job.slot_count, job.clip) else OVERFLOWS] += 1
+    return True
+
+
+@inlined
+def _backward(job: Job, index: int) -> bool:
+    """Send `dy` back through the window that ends at a recorded step."""
+    steps = min(job.window, index + 1)
+    job.backward[job.length_word] = steps
+    job.backward[job.back_tape_word] = address_of(_tape(job, index + 1 - steps))
+    if job.first_word:
+        job.backward[job.first_word] = job.window - steps
+    if not run_inside(job.backward, job.entry, job.openmp, job.team):
+        return False
+    for at in range(0, 4 * job.addition_count, 4):
+        out, source, count = floats(job.additions[at]), floats(job.additions[at + 1]), job.additions[at + 2]
+        if job.additions[at + 3]:
+            add(out, source, count)
+        else:
+            copy(out, source, count)
     return True
 
 
 def _loop(call: Any) -> None:
-    job = _read(call, 0)
+    job = read_job(call, 0)
     counts, labels = job.counts, job.batch * _label_size(job)
     mode = flush_denormals()
     for t in range(job.steps):
         if given(job.x) and not _predict(job, t):
             break
         if given(job.labels):
-            index = counts[TAUGHT] - job.base
-            if counts[TAUGHT] < counts[TAPED] and job.when[index] == counts[LABELLED]:
+            index = counts[CONSUMED] - job.storage[DROPPED]
+            # A step that had no usable row was not recorded, and its label is ignored.
+            if counts[CONSUMED] < counts[RECORDED] and words(job.storage[WHEN])[index] == counts[LABELLED]:
                 if not _learn(job, index, job.labels + t * labels):
                     break
-                counts[TAUGHT] += 1
+                counts[CONSUMED] += 1
             counts[LABELLED] += 1
         call[0] -= 1
     restore_mode(mode)

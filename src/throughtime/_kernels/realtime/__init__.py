@@ -1,1 +1,1 @@
-"""The derivative that `RealTime` carries, for the online loop. It is compiled apart, and only when it is first used."""
+"""The kernel that carries the derivative of `RealTime` in the online loop. It is compiled on its first use."""

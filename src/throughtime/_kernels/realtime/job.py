@@ -1,137 +1,140 @@
-"""What the kernel for `RealTime` is given, and the parts that both forms of the derivative use. For compiled code.
+"""The arguments of the kernel for `RealTime`, and the routines that both forms of the derivative use.
 
-A step of one row is known by its *factors*. For each cotangent of the new state, a *line* holds the entering state's
-cotangent and then the vectors that vary with it. The step's *fixed* vectors, such as its input, are the same for all
-lines. Each weight's gradient is a sum of *terms*: outer products of a varying vector and a fixed one.
+The kernel keeps, for each row of the batch, the derivative of the state with respect to the weights. It learns how one
+step changes that derivative by running the compiled cell's backward pass for several *seeds*: gradients of the new
+state that are 1 at chosen elements. Each seed has a frame, in which the pass leaves the gradient of the previous state,
+and a *pending* row, in which it leaves the vectors whose outer products are the gradients of the weights.
 """
 
 from typing import Any, NamedTuple
 
 from ..machine import Floats, reader, words_type
 from ..products import product
-from ..programs.plan import Context, Plan, run_stages
-from ..routines import inlined, routine
-from ..vectors import LANES, copy, fill, load_some, splat, total
+from ..programs.plan import FEW, Context, Plan, pack_matrices, run_stages
+from ..routines import routine
+from ..vectors import copy, fill
 
-UNLABELLED, LABELLED, FOLD = range(3)  # what a call is for. The last only folds the waiting steps into the derivative
-WAITING, TAKEN = range(2)  # `counts` of steps
+UNLABELLED, LABELLED, FOLD = range(3)  # the purpose of a call. FOLD takes no step, and only runs `dense.fold`
+WAITING, TAKEN = range(2)  # indices into `Job.counts`: the steps that are not yet folded, and all steps
 
 
 class Job(NamedTuple):
-    """The first three change from call to call. The weights lie side by side, those that reach the state first."""
+    """The weights are laid end to end in `gradient`. Those that affect the state come first, as in `derivative`."""
 
-    tape: Floats  # [batch, width]: one step
+    # These change from call to call.
+    tape: Floats  # [batch, width]: the stored activations of one step
     purpose: int
-    restarts: int  # output: the rows whose derivative overflowed
+    restarts: int  # output: in how many rows the derivative overflowed and was set to zero
+
     plan: Any
     operands: Any
     batch: int
-    lanes: int  # the size of the state, or of a unit
-    line: int  # the floats of a line, of the fixed vectors, of the weights that reach the state, and of all weights
-    fixed_size: int
-    carried: int
-    size: int
-    block: int  # how many steps wait to be folded into the derivative at once; 0 for the form by units
+    unit_size: int  # how many elements of the state one element of a weight can affect
+    carried: int  # the floats of the weights that affect the state
+    size: int  # the floats of all weights
     counts: Any
-    derivative: Floats
-    lines: Floats  # [batch, block, lanes, line]
-    fixed: Floats  # [batch, block, fixed_size]
-    seeds: Floats  # [lanes, state]
+    derivative: Floats  # [batch, unit_size, carried]
+    seeds: Floats  # [unit_size, state]
     dy: Floats  # [batch, outputs]
-    varying_parts: Any  # each: where in a row of `pending`, where in the line, how many floats
-    varying_count: int
-    fixed_parts: Any  # likewise
-    fixed_count: int
-    terms: Any
+    gradient: Floats  # output, [size]
+    terms: Any  # a `Term` for each outer product, in the order of the weights
+    carried_terms: int  # how many of them belong to weights that affect the state
     term_count: int
-    owned: Any  # for the form by units, an `Owned` for each weight
-    owned_count: int
-    transfers: Any  # each: the address of a weight's gradient, where it is in `gradient`, how many floats
-    transfer_count: int
-    gradient: Floats  # the rest is scratch
-    work: Floats
+
+    # Only for `by_units`.
+    weights: Any  # a `Weight` for each weight that affects the state
+    weight_count: int
+    entering: Floats  # scratch, [1 + unit_size, state + 1]; its last column stays zero
+
+    # Only for `dense`.
+    block: int  # how many steps are folded into the derivative at once; 0 selects `by_units`
+    past_tapes: Floats  # [block, batch, width]: the activations of the waiting steps
+    past_weights: Floats  # [block, past_size]: what the backward pass reads of the weights, as it was at those steps
+    past_size: int
+    past_operands: Any  # for each waiting step, the address of a table of operands that points into `past_weights`
+    snapshots: Any  # a `Snapshot` for each of those operands
+    snapshot_count: int
+
+    # Scratch memory and constants.
     spare: Floats
     frames: Floats
     copies: Floats
     pending: Floats
     packed: Floats
     zeros: Floats
+    one: Floats
 
 
 class Term(NamedTuple):
-    at: int  # among the weights
+    """An outer product of two vectors in a pending row, which is added to the gradient of a weight."""
+
+    at: int  # where the weight begins
     height: int
     width: int
-    left_varies: int  # else the right one does
-    varying_at: int
-    fixed_at: int
+    left_at: int  # -1 for the number 1, as for a bias
+    right_at: int
 
 
-class Owned(NamedTuple):
+class Weight(NamedTuple):
+    """Which unit of the state each element of a weight feeds. A *run* is a stretch that feeds the same unit."""
+
     at: int
-    runs: int  # of consecutive elements that feed the same unit
-    length: int  # of each
-    members: Any  # [lanes, runs]: that unit's elements in the state
+    runs: int
+    length: int  # of each run
+    members: Any  # [unit_size, runs]: the positions, in the state, of each run's unit
+    first_term: int
+    last_term: int  # exclusive
+    one_pass: int  # whether `by_units._advance_matrix` applies
 
 
-_TABLES = ("plan", "operands", "counts", "varying_parts", "fixed_parts", "terms", "owned", "transfers")
-read_job, _read_term = reader(Job, **dict.fromkeys(_TABLES, words_type)), reader(Term)
-read_owned, OWNED, _TERM = reader(Owned, members=words_type), len(Owned._fields), len(Term._fields)
+class Snapshot(NamedTuple):
+    """An operand that is copied to `Job.past_weights` at every step."""
+
+    source: Floats
+    stride: int
+    height: int
+    width: int
+    at: int
+
+
+_TABLES = ("plan", "operands", "counts", "terms", "weights", "past_operands", "snapshots")
+read_job = reader(Job, **dict.fromkeys(_TABLES, words_type))
+read_term, read_weight, read_snapshot = reader(Term), reader(Weight, members=words_type), reader(Snapshot)
+TERM, WEIGHT, SNAPSHOT = len(Term._fields), len(Weight._fields), len(Snapshot._fields)
 
 
 @routine
-def factorise(plan: Plan, job: Job, context: Context, row: int, lines: Floats, own: Floats, fixed: Floats) -> None:
-    """Write a row's `lines` for the seeds, its `own` line for dy, and its fixed vectors."""
-    count = job.lanes + (job.purpose == LABELLED)
-    for lane in range(count):  # as rows, since the generated code would sum over lanes
-        frame = job.frames + lane * plan.work
-        copy(job.copies + lane * plan.width, job.tape + row * plan.width, plan.width)
-        if lane < job.lanes:
-            copy(frame + plan.dstate_at, job.seeds + lane * plan.state, plan.state)
-            fill(frame + plan.dy_at, 0.0, plan.outputs)
-        else:
-            fill(frame + plan.dstate_at, 0.0, plan.state)
-            copy(frame + plan.dy_at, job.dy + row * plan.outputs, plan.outputs)
+def seed_with_loss(plan: Plan, job: Job, row: int) -> None:
+    """Give the first frame the gradient of a row's loss."""
+    fill(job.frames + plan.dstate_at, 0.0, plan.state)
+    copy(job.frames + plan.dy_at, job.dy + row * plan.outputs, plan.outputs)
+
+
+@routine
+def seed_with_units(plan: Plan, job: Job, frames: Floats) -> None:
+    """Give `unit_size` frames the job's `seeds`."""
+    for index in range(job.unit_size):
+        copy(frames + index * plan.work + plan.dstate_at, job.seeds + index * plan.state, plan.state)
+        fill(frames + index * plan.work + plan.dy_at, 0.0, plan.outputs)
+
+
+@routine
+def backward_step(plan: Plan, job: Job, operands: Any, tape: Floats, pending: Floats, count: int) -> None:
+    """Run the backward pass of one step of one row, for the seeds in the first `count` frames."""
+    for index in range(count):  # each seed runs as a row of its own, since the generated code sums over its lanes
+        copy(job.copies + index * plan.width, tape, plan.width)
+    context = Context(operands, job.packed, count > FEW, job.zeros, job.zeros)
+    pack_matrices(plan, context, plan.forward, plan.backward)
     run_stages(
-        plan, context, plan.forward, plan.backward, job.frames, plan.work, job.copies, job.pending, 0, count, 1,
+        plan, context, plan.forward, plan.backward, job.frames, plan.work, job.copies, pending, 0, count, 1,
         job.copies, 0,
     )  # fmt: skip
-    for lane in range(count):
-        line = lines + lane * job.line if lane < job.lanes else own
-        fill(line + plan.state, 0.0, job.line - plan.state)
-        copy(line, job.frames + lane * plan.work + plan.before_at, plan.state)
-        _take(line, job.pending + lane * plan.pending, job.varying_parts, job.varying_count)
-    fixed[0] = 1
-    _take(fixed, job.pending, job.fixed_parts, job.fixed_count)
-
-
-@inlined
-def _take(out: Floats, source: Floats, parts: Any, count: int) -> None:
-    for at in range(0, 3 * count, 3):
-        copy(out + parts[at + 1], source + parts[at], parts[at + 2])
 
 
 @routine
-def add_terms(job: Job, out: Floats, size: int, lines: Floats, stride: int, fixed: Floats, steps: int) -> None:
-    """Add to the first `size` floats of the weights the gradient of `steps` lines that lie `stride` apart."""
-    for index in range(job.term_count):
-        term = _read_term(job.terms, index * _TERM)
-        if term.at < size:
-            a, a_step, b, b_step = lines + term.varying_at, stride, fixed + term.fixed_at, job.fixed_size
-            if not term.left_varies:
-                a, a_step, b, b_step = b, b_step, a, a_step
-            place = out + term.at
-            product(place, term.width, place, term.width, a, 1, a_step, b, b_step, 1, term.height, term.width, steps)
-
-
-@routine
-def overflows(values: Floats, count: int) -> bool:
-    """Whether their squared norm is not finite."""
-    a = b = splat(0.0)
-    for j in range(0, count, 2 * LANES):
-        c = load_some(values + j, count - j)
-        a += c * c
-        if j + LANES < count:
-            d = load_some(values + (j + LANES), count - j - LANES)
-            b += d * d
-    return total(a + b) * 0.0 != 0
+def add_terms(job: Job, first: int, last: int, out: Floats, pending: Floats, stride: int, steps: int) -> None:
+    """Add the terms from `first` up to `last` to `out`, summed over `steps` pending rows that lie `stride` apart."""
+    for index in range(first, last):
+        at, height, width, left_at, right_at = read_term(job.terms, index * TERM)
+        left, step = (job.one, 0) if left_at < 0 else (pending + left_at, stride)
+        product(out + at, width, out + at, width, left, 1, step, pending + right_at, stride, 1, height, width, steps)

@@ -4,12 +4,13 @@ import ctypes
 from typing import Any
 
 from ..compiler import compiled
-from ..machine import floats, flush_denormals, restore_mode
+from ..machine import flush_denormals, restore_mode
+from ..online import norms
+from ..online.norms import overflows, squared_norm
 from ..programs import plan as tables
-from ..programs.plan import Context, pack_matrices, read_plan
-from ..vectors import copy, fill
+from ..programs.plan import read_plan
 from . import by_units, dense
-from .job import FOLD, LABELLED, TAKEN, WAITING, Job, overflows, read_job
+from .job import FOLD, TAKEN, WAITING, Job, read_job
 
 _RESTARTS = Job._fields.index("restarts")
 
@@ -18,28 +19,18 @@ def _carry(call: Any) -> None:
     job, mode = read_job(call, 0), flush_denormals()
     plan, restarts, folds = read_plan(job.plan, 0), 0, job.purpose == FOLD
     if not folds:
-        context = Context(job.operands, job.packed, True, job.zeros, job.zeros)
-        pack_matrices(plan, context, plan.forward, plan.backward)
-        fill(job.gradient, 0.0, job.size)
-        for row in range(job.batch):
-            if job.block:
-                restarts += not dense.take_step(plan, job, context, row)
-            else:
-                restarts += not by_units.take_step(plan, job, context, row)
-        for at in range(0, 3 * job.transfer_count * (job.purpose == LABELLED), 3):
-            copy(floats(job.transfers[at]), job.gradient + job.transfers[at + 1], job.transfers[at + 2])
+        restarts = dense.take_step(plan, job) if job.block else by_units.take_step(plan, job)
         job.counts[TAKEN] += 1
-        job.counts[WAITING] += job.block > 0
-        # Only a fold shows whose derivative it is that makes the gradient overflow.
-        folds = job.block > 0 and (job.counts[WAITING] == job.block or overflows(job.gradient, job.size))
+        # If the gradient overflows, only a fold can show which row's derivative is the cause.
+        folds = job.block > 0 and (job.counts[WAITING] == job.block or overflows(squared_norm(job.gradient, job.size)))
     if folds and job.counts[WAITING]:
         for row in range(job.batch):
-            restarts += not dense.fold(job, row)
+            restarts += not dense.fold(plan, job, row)
         job.counts[WAITING] = 0
     call[_RESTARTS] = restarts
     restore_mode(mode)
 
 
-_entry = compiled(_carry, "the derivative that RealTime carries", tables)
+_entry = compiled(_carry, "the derivative that RealTime carries", tables, norms)
 ENTRY = _entry.address
 run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(ENTRY)

@@ -1,0 +1,157 @@
+"""Compiled cells in the compiled online loop."""
+
+import functools
+from array import array
+
+import torch
+from torch import Tensor
+
+from ..._compiler.step import Variant
+from ..._engines import programs
+from ..._engines.tape import whole
+from ..._interface.layer import Layer, States, take
+from ..._interface.masks import Masks
+from ..._layers.compiled.layer import ProgramLayer
+from ..._layers.compiled.passes import Bound, Taped
+from ..._layers.compiled.trace import Part, ProgramTrace, alike
+from ..._nest import Nest, copied, describe, leaves
+from .adapter import Adapter, Calls, Shared, address, changing_words, words, zeros
+
+
+class ProgramAdapter(Adapter):
+    """A compiled step that reads the weights directly from their own memory, and so sees every update."""
+
+    @classmethod
+    def of(cls, layer: Layer | None, x: Nest) -> "ProgramAdapter | None":
+        """The adapter for a layer and an input like `x`, or None if only the ordinary loop can run them."""
+        form = layer.step_form() if isinstance(layer, ProgramLayer) else None
+        if form is None or not isinstance(layer, ProgramLayer) or not isinstance(x, Tensor):
+            return None
+        if x.dtype is not torch.float32 or not x.is_cpu:
+            return None
+        variant = Variant(True, (), not all(each.requires_grad for each in form.tensors))
+        with torch.enable_grad():
+            bound = layer.choose(x, [None] * len(layer.modules), Masks(), True, variant)
+        if isinstance(bound, str) or bound.engine is not programs.CPU:
+            return None
+        step, program = bound.step, bound.step.binding.schedule.program
+        simple = isinstance(step.y.form, Tensor) and step.y.form.ndim == 2 and step.y.dtypes == [torch.float32]
+        if not simple or program.dstate is None or any(node.op == "lookup" for node in program.nodes):
+            return None
+        return cls(layer, bound, x) if step.binding.reads_weights_in_place and step.binding.direct_sums else None
+
+    def __init__(self, layer: ProgramLayer, bound: Bound, x: Tensor) -> None:
+        self.layer, self.bound, self.step, self.example = layer, bound, bound.step, torch.ones_like(x[:1])
+        binding, schedule = bound.step.binding, bound.step.binding.schedule
+        self.kernel, self.program = programs.kernel_of(schedule), schedule.program
+        self.weights = bound.of_roots(binding.weights)
+        self.inputs, self.hidden = self.program.inputs, self.program.outputs
+        self.parts, self.part_size = 1, self.program.state
+        self.width, self.real_at, self.work = schedule.width, schedule.real, self.kernel.work
+        with torch.no_grad():
+            self.forward_operands, tensors = binding.forward(bound.outside)
+            current, kept = bound.of_roots(binding.current), copied(binding.keep(tensors))
+            self.backward_operands = binding.backward(current, kept)[0]
+        self.taped = Taped(
+            self.step, bound.engine, binding.like, current, kept, binding.numbers, bound.of_roots(binding.sources)
+        )
+        self.differentiable, self.draws = self.taped.sources, self.program.noise > 0
+        # Operands may have been computed from tensors that are no weights, such as buffers, so those must not change.
+        constants = [each for each in bound.outside if not any(each is weight for weight in self.weights)]
+        self._constants = [(each, each.detach().clone()) for each in constants]
+        self._addresses = [*map(address, bound.outside)]
+
+    def continues(self, other: Adapter) -> bool:
+        return isinstance(other, ProgramAdapter) and alike(other.taped, self.taped)
+
+    def current(self) -> bool:
+        form, bound = self.layer.step_form(), self.bound
+        return (
+            form is not None
+            and bound.compilation.holds()
+            and [*map(id, bound.compilation.outside(form.tensors))] == [*map(id, bound.outside)]
+            and [*map(address, bound.outside)] == self._addresses
+            and all(torch.equal(*pair) for pair in self._constants)
+        )
+
+    def checked(self, x: Nest) -> Tensor:
+        assert self.example is not None
+        if not isinstance(x, Tensor) or x.shape[2:] != self.example.shape[2:]:
+            raise ValueError(
+                f"Each step of this stream has had the shape {list(self.example.shape[1:])}, but the input is "
+                f"{describe(x)}. Pass one tensor with a time axis and then steps of that shape."
+            )
+        return x if x.ndim == 3 else x.reshape(*x.shape[:2], self.inputs)
+
+    def noise(self, x: Tensor) -> Tensor | None:
+        return torch.rand(*x.shape[:2], self.program.noise, dtype=x.dtype, device="cpu")
+
+    def packed(self, state: States, batch: int) -> Tensor:
+        forms = zip(state, self.step.state.form, strict=True)
+        flat = [leaf for own, form in forms for leaf in leaves(own) or [None] * len(leaves(form))]  # type: ignore[list-item]
+        return self.step.state.pack(flat, (batch,), self.step.binding.like)[None]
+
+    def unpacked(self, state: Tensor) -> States:
+        return self.step.state.nest(self.step.state.unpack(state[0].clone()))
+
+    def tape_of(self, history: Nest, batch: int) -> Tensor | None:
+        trace = self.layer.adopt(history, False) if "program" in history else None
+        if not isinstance(trace, ProgramTrace) or not all(alike(part.taped, self.taped) for part in trace.parts):
+            return None
+        return torch.cat([part.tape for part in trace.parts])
+
+    def history_of(self, tape: Tensor) -> Nest:
+        return ProgramTrace([Part(self.taped, whole(tape))]).export() if len(tape) else None
+
+    def calls(self, shared: Shared) -> Calls:
+        from ..._kernels.programs import launch
+        from ..._kernels.programs.backward import Backward
+        from ..._kernels.programs.forward import Forward
+
+        binding, kernel, window, batch = self.step.binding, self.kernel, shared.window, len(shared.dy)
+        schedule, size = binding.schedule, kernel.sums_size(batch)
+        sums = zeros(shared.backward_tasks, size)
+        held = [sums]
+        table = functools.partial(programs.operand_table, schedule, batch=batch, held=held)
+        job = words(
+            Forward, steps=1, batch=batch, x_row=self.inputs,
+            state=shared.state, starts=shared.fresh, real=shared.real, new_state=shared.new_state,
+        )  # fmt: skip
+        operands = table(schedule.forward_operands, self.forward_operands)
+        forward = launch.prepare(kernel.plan, job, operands, shared.forward_tasks)
+        job = words(
+            Backward, batch=batch, steps=window, outputs=1, window=window, lowest=window - 1, slots=1,
+            dy=shared.dy, dy_row=self.hidden, dy_column=1, sums=sums, sums_size=size,
+        )  # fmt: skip
+        operands = table(schedule.backward_operands, self.backward_operands)
+        backward = launch.prepare(kernel.plan, job, operands, shared.backward_tasks)
+
+        # A gradient that is one of the program's sums is read where it lies. Any other is added up from its parts.
+        gradients, additions = {}, array("q")
+        for weight, indices in zip(self.taped.sources, binding.direct_sums or (), strict=True):
+            if weight is not None and id(weight) in shared.trained:
+                parts = [address(sums) + 4 * kernel.sum_at(index, batch) for index in indices]
+                if len(parts) != 1:
+                    held.append(zeros(weight.numel()))
+                    for order, part in enumerate(parts):
+                        additions.extend([address(held[-1]), part, weight.numel(), order])
+                gradients[id(weight)] = parts[0] if len(parts) == 1 else address(held[-1])
+        fields = {
+            "entry": launch.ENTRY,
+            "forward": forward,
+            "backward": backward if gradients else None,
+            "allows_inf": 1,
+            "additions": additions,
+            "addition_count": len(additions) // 4,
+            "first_word": launch.word(Backward, "first"),
+            **changing_words(launch, Forward, Backward, "length"),
+        }
+        return Calls(fields, gradients, held)
+
+
+def example_in(history: Nest) -> Nest:
+    """One step's input from the exported trace of a compiled cell, or None for any other trace."""
+    history = history and history.get("recent", history)
+    return (
+        take(history["program"][0]["given"][0], slice(0, 1)) if history is not None and "program" in history else None
+    )
