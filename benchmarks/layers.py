@@ -30,8 +30,9 @@ def residual(window, steps, batch, units):
         training([tt.Residual(lstm) for lstm in lstms], window, steps, batch, units),
         training(lstms, window, steps, batch, units),
     )
-    work = f"3 residual LSTMs of {units}, window={window}, calls of length {steps}, batch {batch}"
-    return speedup(work, ours, peer, "the same layers as a list")
+    kind = "no window" if window is None else f"`{type(window).__name__}({window.steps})`"
+    work = f"3 `Residual` LSTMs of {units} units, {kind}, {steps} step{'s' * (steps > 1)} a call, batch {batch}"
+    return speedup(work, ours, peer, "the three LSTMs with no skip connections")
 
 
 def rows():

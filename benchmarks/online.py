@@ -6,7 +6,6 @@ python benchmarks/online.py [speed] [endurance]
 import importlib.util
 import os
 import sys
-import time
 from collections import deque
 from pathlib import Path
 
@@ -21,9 +20,9 @@ UNITS, WINDOW = 32, 10
 WORK = f"LSTM {UNITS}, batch 1, window {WINDOW}, Adam"
 
 
-def model():
+def model(units=UNITS):
     torch.manual_seed(0)
-    return nn.LSTM(1, UNITS), nn.Linear(UNITS, 1)
+    return nn.LSTM(1, units), nn.Linear(units, 1)
 
 
 def stream(steps):
@@ -46,6 +45,23 @@ def by_hand(x, y):
             optimizer.step()
 
     return run
+
+
+def against_re_running(*ours, updates=20):
+    """The seconds per call of each of `ours`, and then per update of `by_hand` with its better number of threads."""
+
+    def peer(threads):
+        run, usual = by_hand(*stream(updates + WINDOW)), torch.get_num_threads()
+
+        def with_threads():
+            torch.set_num_threads(threads)
+            run()
+            torch.set_num_threads(usual)
+
+        return with_threads
+
+    *times, single, several = in_turn(*ours, peer(1), peer(torch.get_num_threads()), seconds=4)
+    return *times, min(single, several) / updates
 
 
 def in_jax(x, y):
@@ -83,7 +99,7 @@ def in_jax(x, y):
 
 
 def speed():
-    few, many = 50, 5000
+    few, many = 100, 2000
     (x, y), learner = stream(many), tt.OnlineLearner(*model(), window=WINDOW)
     pairs = list(zip(x[:few].split(1), y[:few].split(1), strict=True))
 
@@ -92,10 +108,11 @@ def speed():
             learner.predict(x_t)
             learner.update(y_t)
 
-    whole, single, peer = in_turn(lambda: learner.learn(x, y), served, by_hand(*stream(few + WINDOW)), seconds=3)
+    whole, single, peer = against_re_running(lambda: learner.learn(x, y), served)
+    assert learner.compiled
     name = "`nn.LSTM` re-run per window"
-    yield speedup(f"`OnlineLearner.learn`, {WORK}", whole / many, peer / few, name)
-    yield speedup("The same, served by `predict` and `update`", single / few, peer / few, name)
+    yield speedup(f"`OnlineLearner.learn`, {WORK}", whole / many, peer, name)
+    yield speedup(f"`OnlineLearner.predict` and `update`, one step a call, {WORK}", single / few, peer, name)
     if importlib.util.find_spec("jax") and importlib.util.find_spec("optax"):
         whole, peer = in_turn(lambda: learner.learn(x, y), in_jax(*stream(many + WINDOW)), seconds=2)
         yield speedup(f"`OnlineLearner.learn`, {WORK}", whole / many, peer / many, "JAX, all under `jit`")
@@ -107,22 +124,24 @@ def resident():
     return int(path.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20 if path.exists() else float("nan")
 
 
-def endurance(millions=10):
-    (x, y), learner = stream(100_000), tt.OnlineLearner(*model(), window=WINDOW)
-    seconds, memory = [], []
-    for _ in range(millions):
-        start = time.perf_counter()
-        for _ in range(10):
-            learner.learn(x, y)
-        seconds.append(time.perf_counter() - start)
+def aging(work, make, steps=1000):
+    """The row that compares a learner that has taken a million steps with a new one, timed in turn."""
+    (x, y), old, young, memory = stream(100_000), make(), make(), []
+    for _ in range(10):
+        old.learn(x, y)
         memory.append(resident())
-    assert learner.updates == millions * 1_000_000
-    yield {
-        "work": f"The last of {millions} million steps: time, and resident memory",
-        "ours": f"{duration(seconds[-1] / 1e6)}, {memory[-1]:.1f} MiB",
-        "peer": f"the second million {duration(seconds[1] / 1e6)}, {memory[1]:.1f} MiB",
-        "ratio": f"{seconds[1] / seconds[-1]:.2f}×",
+    assert old.updates == 1_000_000 and old.compiled
+    late, early = in_turn(*(lambda each=each: each.learn(x[:steps], y[:steps]) for each in (old, young)))
+    return {
+        "work": f"{work}, after a million steps: time, and resident memory",
+        "ours": f"{duration(late / steps)}, {memory[-1]:.1f} MiB",
+        "peer": f"a new learner {duration(early / steps)}; after 200,000 steps {memory[1]:.1f} MiB",
+        "ratio": f"{early / late:.2f}×",
     }
+
+
+def endurance():
+    yield aging(f"`OnlineLearner.learn`, {WORK}", lambda: tt.OnlineLearner(*model(), window=WINDOW))
 
 
 PARTS = {"speed": speed, "endurance": endurance}

@@ -4,11 +4,10 @@ python benchmarks/realtime.py [speed] [elementwise] [endurance]
 """
 
 import sys
-import time
 
 import torch
-from harness import duration, in_turn, show, speedup
-from online import UNITS, WINDOW, by_hand, model, resident, stream
+from harness import in_turn, show, speedup
+from online import UNITS, WINDOW, against_re_running, aging, model, stream
 from torch import nn
 
 import throughtime as tt
@@ -26,12 +25,12 @@ class MinGRU(nn.Module):
 
 
 def speed():
-    few, many = 50, 500
-    (x, y), learner = stream(many), tt.OnlineLearner(*model(), window=tt.RealTime())
-    ours, peer = in_turn(lambda: learner.learn(x, y), by_hand(*stream(few + WINDOW)), seconds=3)
+    steps = 500
+    (x, y), learner = stream(steps), tt.OnlineLearner(*model(), window=tt.RealTime())
+    ours, peer = against_re_running(lambda: learner.learn(x, y))
     assert learner.compiled and not learner.overflows
     name = f"`nn.LSTM` re-run over a window of {WINDOW}"
-    yield speedup(f"`OnlineLearner`, LSTM {UNITS}, the whole history", ours / many, peer / few, name)
+    yield speedup(f"`OnlineLearner.learn` with `RealTime`, LSTM {UNITS}", ours / steps, peer, name)
 
 
 def elementwise(size=128, steps=2000):
@@ -44,25 +43,13 @@ def elementwise(size=128, steps=2000):
             learners.append(tt.OnlineLearner(cell, nn.Linear(size, 1), window=window))
         ours, peer = in_turn(*(lambda each=each, x=x, y=y: each.learn(x, y) for each in learners), seconds=2)
         assert all(each.compiled and not each.overflows for each in learners)
-        work = f"The same, a compiled minGRU of {size} units with {inputs} input{'s' * (inputs > 1)}"
-        yield speedup(work, ours / steps, peer / steps, f"our own window of {WINDOW}")
+        work = f"`OnlineLearner.learn` with `RealTime`, compiled minGRU {size}, {inputs} input{'s' * (inputs > 1)}"
+        yield speedup(work, ours / steps, peer / steps, f"`OnlineLearner` with a window of {WINDOW}")
 
 
-def endurance(parts=10, steps=100_000):
-    (x, y), learner = stream(steps), tt.OnlineLearner(*model(), window=tt.RealTime())
-    seconds, memory = [], []
-    for _ in range(parts):
-        start = time.perf_counter()
-        learner.learn(x, y)
-        seconds.append(time.perf_counter() - start)
-        memory.append(resident())
-    assert learner.steps == parts * steps
-    yield {
-        "work": f"LSTM {UNITS}, the last tenth of a million steps: time, and resident memory",
-        "ours": f"{duration(seconds[-1] / steps)}, {memory[-1]:.1f} MiB",
-        "peer": f"the second tenth {duration(seconds[1] / steps)}, {memory[1]:.1f} MiB",
-        "ratio": f"{seconds[1] / seconds[-1]:.2f}×",
-    }
+def endurance(units=8):
+    work = f"`OnlineLearner.learn` with `RealTime`, LSTM {units}"
+    yield aging(work, lambda: tt.OnlineLearner(*model(units), window=tt.RealTime()))
 
 
 PARTS = {"speed": speed, "elementwise": elementwise, "endurance": endurance}

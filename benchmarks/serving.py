@@ -1,4 +1,4 @@
-"""Serving: free running, and a few of many streams, against the loops that one would write by hand.
+"""Serving with `generate` and with `step(rows=...)`, against the loops that one would write by hand.
 
 Run: python benchmarks/serving.py
 """
@@ -30,7 +30,7 @@ def generate(steps=1000):
         torch.testing.assert_close(rnn.generate(x_t, steps, feedback), by_hand(feedback))
         ours, peer = in_turn(lambda f=feedback: rnn.generate(x_t, steps, f), lambda f=feedback: by_hand(f))
         work = f"`generate`, {steps:,} steps of LSTM 2×51 and a linear head, batch 1{name}"
-        yield speedup(work, ours, peer, "loop of cells")
+        yield speedup(work, ours, peer, "a loop over `nn.LSTMCell`")
 
 
 def servers(streams, head):
@@ -68,10 +68,12 @@ def rows(head, name):
     times = in_turn(*contenders, seconds=2)
     for streams, (ours, *peers) in zip(sizes, (times[:3], times[3:]), strict=True):
         work = f"`step(rows=...)`, 4 of {streams:,} streams, {name}"
-        yield speedup(work, ours, min(peers), "gather and scatter")
+        yield speedup(work, ours, min(peers), "`index_select` and `index_copy_` by hand")
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.no_grad():
-        show(itertools.chain(generate(), rows(None, "LSTM 1×64"), rows(nn.Linear(64, 1), "with a linear head")))
+        show(
+            itertools.chain(generate(), rows(None, "LSTM 1×64"), rows(nn.Linear(64, 1), "LSTM 1×64 and a linear head"))
+        )
