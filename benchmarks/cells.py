@@ -167,7 +167,7 @@ def sweep():
             pairs = (contenders(kind(5, size), torch.randn(steps, batch, 5)) for size, batch in shapes)
             times = [in_turn(*pair, seconds=0.1, rounds=3) for pair in pairs]
             (own, plain), (size, batch) = min(zip(times, shapes, strict=True), key=lambda each: each[0][1] / each[0][0])
-            work = f"{name}, calls of length {steps}: the worst of 12 shapes, {size} units and batch {batch}"
+            work = f"{name}, {steps}-step calls, the worst shape ({size} units, batch {batch})"
             yield speedup(work, own, plain, "plain loop")
 
 
@@ -192,11 +192,13 @@ def online(window=10, steps=2000):
 
     deque(islice(peer := rerun(), window), 0)
     own, plain = in_turn(lambda: learner.learn(x, y), peer.__next__, seconds=2)
-    yield speedup(f"`OnlineLearner`, LayerNorm LSTM 32, window {window}, an update", own / steps, plain, "re-run")
+    yield speedup(
+        f"`OnlineLearner`, LayerNorm LSTM 32, window {window}, one update", own / steps, plain, "window re-run"
+    )
 
 
 def stock_as_programs():
-    """What the hand-written kernels are worth."""
+    """Compiled LSTM and GRU cells against the hand-written kernels that those layers get by default."""
     for kind, layers, size, batch in (
         (nn.LSTMCell, 4, 25, 32),
         (nn.LSTMCell, 2, 64, 32),
@@ -210,7 +212,9 @@ def stock_as_programs():
         times = in_turn(
             *(lambda each=each, x=x, dy=dy: tt.unroll(each, x)[0].backward(dy) for each in (programs, stock))
         )
-        yield speedup(f"{kind.__name__} {layers}×{size} as a program, batch {batch}", *times, "hand-written kernel")
+        yield speedup(
+            f"{kind.__name__} {layers}×{size} in `Cell(compile=True)`, batch {batch}", *times, "hand-written kernel"
+        )
 
 
 def compiling():
@@ -221,7 +225,7 @@ def compiling():
             0
         ].sum().backward()
         taken.append(time.perf_counter() - start)
-    work = "The first call of a new cell: the slowest of those above"
+    work = "The first call of a new cell, for the slowest of the cells above"
     yield {"work": work, "ours": duration(max(taken)), "peer": "", "ratio": ""}
 
 

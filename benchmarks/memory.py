@@ -132,20 +132,21 @@ def row(work, ours, peer, name):
 def rows(cases=("critic", "long", "million")):
     if "critic" in cases:
         ours, plain, pieces = children("critic", ("ours", "plain", "checkpoint"), 200)
-        yield row("LSTM → frozen ResNet-18 at 160², 200 frames", ours, plain, "plain")
-        yield row("The same", ours, pieces, "`checkpoint`")
-        yield row("The same with 2,000 frames", child("critic", "ours", 2000), ours, "200 frames")
+        work = "An LSTM into a frozen ResNet-18, {:,} frames of 160²".format
+        yield row(work(200), ours, plain, "plain PyTorch")
+        yield row(work(200), ours, pieces, "`checkpoint`")
+        yield row(work(2000), child("critic", "ours", 2000), ours, "ours on 200 frames")
     if "long" in cases:
         ours, plain, unbounded, scan = children("long", ("ours", "plain", "unbounded", "equinox"), 30_000)
-        work = 'Full BPTT, LSTM 2×96 and a head, batch 8, 30,000 steps, `"48MiB"`'
+        work = 'Full BPTT, LSTM 2×96 and a head, batch 8, 30,000 steps, `memory="48MiB"`'
         yield row(work, ours, plain, "`nn.LSTM`")
-        yield row("The same", ours, unbounded, "`unroll` with no bound")
-        yield row("The same", ours, scan, "Equinox's checkpointed scan")
+        yield row(work, ours, unbounded, "`unroll` with no limit")
+        yield row(work, ours, scan, "Equinox's checkpointed scan")
     if "million" in cases:
         for how, name in (("stock", "LSTM 32"), ("cell", "a hand-written `Cell`")):
             ours, tenth = child("million", how, 1_000_000), child("million", how, 100_000)
-            work = f'A million steps of {name}, batch 1, `"64MiB"`'
-            yield row(work, ours, tenth, "100,000 steps")
+            work = f'A million steps of {name}, batch 1, `memory="64MiB"`'
+            yield row(work, ours, tenth, "ours on 100,000 steps")
 
 
 if __name__ == "__main__":
