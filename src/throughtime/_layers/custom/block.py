@@ -20,6 +20,8 @@ from ..._interface.layer import Layer, States, moved
 from ..._interface.masks import Masks, replace_nonfinite
 from ..._nest import Nest, copied, detached, leaves, needs_gradient, tree_map
 
+_IDLE = "Clone", "ToCopy", "View", "Accumulate"
+
 
 @dataclass(slots=True)
 class Block:
@@ -124,7 +126,8 @@ def revive(layer: Layer, exported: Nest, need_dx: bool, keeper: SavedTensorPolic
     block.uncompiled = exported.get("uncompiled", False)
     stored, fresh = exported["saved"], block.graph.saved
     shapes = [getattr(each, "shape", None) for each in block.activations()]
-    if exported["graph"] == _fingerprint(block.graph) and shapes == [getattr(old, "shape", None) for old in stored]:
+    same_graph = exported["graph"] in (_fingerprint(block.graph), _fingerprint(block.graph, _IDLE))
+    if same_graph and shapes == [getattr(old, "shape", None) for old in stored]:
         for each, old in zip(fresh, stored, strict=True):
             if old is not None:
                 each.put(_like(each.tensor, old))
@@ -160,7 +163,9 @@ def _like(fresh: Tensor, old: Tensor) -> Tensor:
     return torch.empty_strided(fresh.shape, fresh.stride(), dtype=fresh.dtype, device=fresh.device).copy_(old)
 
 
-def _fingerprint(graph: Graph) -> int:
-    """A hash of the graph's kinds of node, in order, without those that never save a tensor."""
-    idle = ("Clone", "ToCopy", "View", "Accumulate")
+def _fingerprint(graph: Graph, idle: tuple[str, ...] = (*_IDLE, "UnsafeView")) -> int:
+    """A checksum of the graph's operations, in order, without the `idle` ones, which save no tensor.
+
+    Versions of torch differ in which kind of view they use, so no view counts. Older snapshots counted UnsafeView.
+    """
     return zlib.crc32(" ".join(kind.__name__ for kind in graph.nodes if not kind.__name__.startswith(idle)).encode())
