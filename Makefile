@@ -22,13 +22,13 @@ test: .venv/.test
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) $(ARGS)
 
 test-newest: .venv/.uv
-	$(UV) venv --clear --python $(NEWEST_PYTHON) .venv-newest
+	$(UV) venv --clear --seed --python $(NEWEST_PYTHON) .venv-newest
 	$(UV) pip install --python .venv-newest --upgrade -e '.[test]'
 	OMP_NUM_THREADS=1 .venv-newest/bin/python $(PYTEST) $(ARGS)
 
 # The test tools have no lower bounds, so only what users install is pinned to its oldest version.
 test-oldest: .venv/.uv
-	$(UV) venv --clear --python $(OLDEST_PYTHON) .venv-oldest
+	$(UV) venv --clear --seed --python $(OLDEST_PYTHON) .venv-oldest
 	$(UV) pip compile --python .venv-oldest --resolution lowest-direct --no-deps \
 		--extra video --extra rl pyproject.toml -o .venv-oldest/lower-bounds.txt
 	$(UV) pip install --python .venv-oldest -c .venv-oldest/lower-bounds.txt -e '.[test]'

@@ -12,3 +12,9 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def checked_distributions():
+    """The first torch.compile of a process turns these checks off for good, which later tests must not depend on."""
+    torch.distributions.Distribution.set_default_validate_args(True)

@@ -41,7 +41,11 @@ def examine(command: list[str], steps: int | None) -> tuple[Report, bool]:
 @contextmanager
 def _as_main(path: str, command: list[str]) -> Iterator[ModuleType]:
     main = ModuleType("__main__")
-    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins, __annotations__={})
+    vars(main).update(__file__=path, __builtins__=builtins)
+    if sys.version_info < (3, 14):
+        vars(main)["__annotations__"] = {}
+    if sys.version_info < (3, 15):
+        vars(main)["__cached__"] = None
     main.__loader__ = SourceFileLoader("__main__", path)
     folders = sys.path[:] if sys.flags.safe_path else [os.path.dirname(os.path.realpath(path)), *sys.path[1:]]
     streams = sys.stdout, sys.stderr

@@ -60,8 +60,8 @@ def normalize(cell: str) -> str:
 def normalize_column(column: pd.Series) -> pd.Series:
     """Normalise all cells of a column. The result is indexed by position, and uses Arrow's fast string methods."""
     text = pd.Series(column.to_numpy(), dtype=pd.ArrowDtype(pyarrow.string()))
-    if (unusual := text.str.contains("[^ -~]|^'|[AP]M$")).any():
-        text[unusual] = map_distinct(text[unusual], normalize).tolist()
+    if (unusual := text.str.contains("[^ -~]|^'|[AP]M$").to_numpy(bool, na_value=False)).any():
+        text.iloc[np.flatnonzero(unusual)] = map_distinct(text[unusual], normalize).tolist()
     return text
 
 
