@@ -1,6 +1,6 @@
-"""Stock layers through `tt.unroll`, forward plus backward, against torch's own modules and a JAX scan.
+"""Built-in layers through `tt.unroll`, forward plus backward, against torch's own modules and a JAX scan.
 
-python benchmarks/fused.py [headline] [jax] [step] [fading] [sweep]
+python benchmarks/fused.py [headline] [wide] [jax] [step] [fading] [sweep]
 """
 
 import importlib.util
@@ -18,24 +18,31 @@ HEADLINE = [  # kind, layers, units, batch, steps, inputs
     ("LSTM", 2, 128, 32, 128, 8),
     ("GRU", 4, 25, 32, 512, 1),
 ]
+WIDE = [  # as after a CNN, and whether that CNN learns too
+    (("LSTM", 2, 32, 1, 10, 1000), False),
+    (("LSTM", 1, 512, 1, 10, 4100), False),
+    (("LSTM", 1, 256, 8, 16, 2048), True),
+    (("GRU", 1, 128, 4, 50, 1280), True),
+]
 
 
 class Work:
-    """One module and batch, and the ways to get its weights' gradients."""
+    """One module and batch, and the ways to get its gradients."""
 
-    def __init__(self, kind, layers, units, batch, steps, inputs):
+    def __init__(self, kind, layers, units, batch, steps, inputs, input_gradient=False):
         torch.manual_seed(0)
         self.rnn = getattr(nn, kind)(inputs, units, layers)
         self.x, self.dy = torch.randn(steps, batch, inputs), torch.randn(steps, batch, units)
+        self.wanted = [*self.rnn.parameters(), *([self.x.requires_grad_()] if input_gradient else [])]
         self.name = f"{kind} {layers}×{units}, batch {batch}, {steps} steps"
         # Two operations for each weight, step and row: once forward, and twice backward.
         self.flops = 6 * steps * batch * sum(weight.numel() for weight in self.rnn.parameters() if weight.ndim == 2)
 
     def ours(self, **options):
-        return torch.autograd.grad(tt.unroll(self.rnn, self.x, **options)[0], list(self.rnn.parameters()), self.dy)
+        return torch.autograd.grad(tt.unroll(self.rnn, self.x, **options)[0], self.wanted, self.dy)
 
     def torch(self):
-        return torch.autograd.grad(self.rnn(self.x)[0], list(self.rnn.parameters()), self.dy)
+        return torch.autograd.grad(self.rnn(self.x)[0], self.wanted, self.dy)
 
     def cell_loop(self):
         zeros = torch.zeros_like(self.dy[0])
@@ -45,7 +52,7 @@ class Work:
                 states[layer] = torch.lstm_cell(value, states[layer], *weights)
                 value = states[layer][0]
             outputs.append(value)
-        return torch.autograd.grad(torch.stack(outputs), list(self.rnn.parameters()), self.dy)
+        return torch.autograd.grad(torch.stack(outputs), self.wanted, self.dy)
 
     def jax(self):
         """The compiled function, after checking that it gives our gradient."""
@@ -88,7 +95,7 @@ def headline():
         yield speedup(work.name, ours, peer, f"`nn.{sizes[0]}`")
         rate, best = work.flops / ours / 1e9, 2 * 1024**3 / product / 1e9
         yield {
-            "work": "The same, as a share of the rate of a 1024² float32 product",
+            "work": f"{work.name}: its rate, against that of a 1024² float32 product",
             "ours": f"{rate:.0f} GFLOP/s",
             "peer": f"`torch.mm` {best:.0f} GFLOP/s",
             "ratio": f"{rate / best:.0%}",
@@ -98,6 +105,13 @@ def headline():
     starts = torch.rand(work.x.shape[:2]) < 0.02
     times = in_turn(lambda: work.ours(starts=starts), work.ours)
     yield speedup(f"{work.name}, 2% of steps starts", *times, "ours without")
+
+
+def wide():
+    for sizes, input_gradient in WIDE:
+        work = Work(*sizes, input_gradient)
+        name = f"{work.name} of {sizes[-1]:,} inputs" + ", with the inputs' gradient" * input_gradient
+        yield speedup(name, *in_turn(work.ours, work.torch, seconds=3), f"`nn.{sizes[0]}`")
 
 
 def against_jax():
@@ -138,7 +152,7 @@ def fading():
 
 
 def sweep():
-    """The worst batch size for each width. Large layers run on torch's own call, so their ratio is 1 but for noise."""
+    """The worst batch size for each width. Where "auto" chooses torch's own call, the ratio is 1 but for noise."""
     for kind in ("LSTM", "GRU"):
         for units in (8, 33, 100, 211, 512, 1024):
             found = []
@@ -149,7 +163,7 @@ def sweep():
             yield speedup(f"{name} (the worst of batch 1, 7, 64, 256)", ours, peer, f"`nn.{kind}`")
 
 
-PARTS = {"headline": headline, "jax": against_jax, "step": step, "fading": fading, "sweep": sweep}
+PARTS = {"headline": headline, "wide": wide, "jax": against_jax, "step": step, "fading": fading, "sweep": sweep}
 
 
 def rows(parts=PARTS):

@@ -40,6 +40,7 @@ def test_any_stack_masks_and_window(data):
         (1, 3, 16, 1, 150, None),  # the pending rows are settled more than once
         (2, 3, 9, 5, 30, 4),  # the lags drift to the end of their room
         (1, 2, 5, 2, 40, 1),
+        (2, 17, 33, 9, 31, None),  # enough rows to sum the weights' gradients as their transposes
     ],
 )
 def test_sizes_at_the_edges_of_blocks(kind, layers, inputs, hidden, batch, steps, window):

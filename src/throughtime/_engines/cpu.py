@@ -1,22 +1,21 @@
-"""The engine that runs float32 LSTM and GRU stacks on our CPU kernels.
+"""The engine that runs float32 LSTM and GRU stacks on our CPU kernels."""
 
-The kernels take bare addresses, so every tensor is checked here first. At one step of one row these checks are most of
-the cost, which is why they are spelled out flat.
-"""
-
-import functools
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import spare
+from . import large_weights, spare
 from .engine import Engine, Pulled, Shape, State
+from .operands import Plan as Plan
+from .operands import address_of as address_of
+from .operands import dstate_addresses, state_addresses, strided, sum_table, weight_table
+from .operands import plan_of as plan_of
+from .operands import table_of as table_of
 
-_FLOAT = torch.float32
 _TASK = 400_000  # multiply-adds that are worth a thread
 
 _lock = threading.Lock()
@@ -51,92 +50,38 @@ def available() -> str | None:
 def faster(shape: Shape, batch: int, steps: int, training: bool) -> bool:
     """Whether the kernels beat torch's own fused call.
 
-    Each thread streams all the weights past its own rows at every step, so the kernels win while the weights fit in a
-    core's cache. Beyond that they win only where torch's cost for each call or step is the larger part. The limits
-    come from sweeps on two cores, with AVX2 and with AVX-512, and leave a margin.
+    At every step, each thread reads all the weights that are used inside the time loop, so the kernels win while those
+    fit in a core's cache. Beyond that they win only where torch's cost for each call or step is the larger part. The
+    limits come from sweeps on two cores, and leave a margin.
     """
     kind, layers, inputs, hidden, _, _ = shape
-    weights = (4 if kind == "LSTM" else 3) * hidden * (inputs + (2 * layers - 1) * hidden)
-    if steps * batch <= 4:  # the weights are read as they lie
+    gates = (4 if kind == "LSTM" else 3) * hidden
+    weights = gates * (inputs + (2 * layers - 1) * hidden)
+    looped = weights - gates * inputs if steps > 1 and gates * inputs >= large_weights.LARGE else weights
+    # Torch's LSTM rearranges all its weights at each call, which takes as long as reading them for several steps.
+    if kind == "LSTM" and steps > 1:
+        if steps * batch <= (128 if training else 32) and steps * looped <= 6 * weights:
+            return True
+        if training and 4 * looped <= weights and looped <= 1_500_000:
+            return True
+    if steps * batch <= 4:  # the weights are not packed
         return weights <= (600_000 if training else 1_500_000)
     if kind == "GRU" and steps >= 4:  # torch has no fused GRU on the CPU
-        return weights <= (3_000_000 if batch <= 4 else 1_200_000 if batch <= 16 else 600_000)
-    if batch < 4 and inputs > 512:  # torch multiplies the inputs of all steps at once
-        return False
+        return looped <= (3_000_000 if batch <= 4 else 1_200_000 if batch <= 16 else 600_000)
     if batch >= 128 and steps < 8:  # a few large products, which torch does at the full rate
-        return weights <= 150_000
-    return weights <= (600_000 if hidden <= 160 else 200_000 if training and steps >= 8 else 300_000)
+        return looped <= 150_000
+    return looped <= (600_000 if hidden <= 160 else 200_000 if training and steps >= 8 else 300_000)
 
 
-class Plan(NamedTuple):
-    """What follows from a shape alone."""
+def _left_to_torch(plan: Plan, rows: int, least_work: int) -> list[int]:
+    """The indices of the weights that are large, and whose product with `rows` rows is worth a call of torch.
 
-    sizes: tuple[int, ...]  # as the kernels want them
-    weights: tuple[tuple[int, ...], ...]
-    parts: int  # of the state
-    width: int  # of the tape
-    work: int  # multiply-adds in one step of one row
-
-
-@functools.cache
-def plan_of(shape: Shape) -> Plan:
-    kind, layers, inputs, hidden, bias, projection = shape
-    if kind not in ("LSTM", "GRU") or projection or layers < 1 or hidden < 1 or inputs < 0:
-        raise ValueError(f"The fused kernels run LSTM and GRU layers without projections, not {shape}.")
-    lstm = int(kind == "LSTM")
-    rows = (3 + lstm) * hidden
-    weights: list[tuple[int, ...]] = []
-    for layer in range(layers):
-        weights += [(rows, hidden if layer else inputs), (rows, hidden), *[(rows,)] * (2 if bias else 0)]
-    width = 2 + inputs + (layers * (7 + lstm) - 2) * hidden
-    work = rows * (inputs + (2 * layers - 1) * hidden + 32 * layers)  # a gate's nonlinearity costs about 32
-    return Plan((lstm, layers, inputs, hidden), tuple(weights), 1 + lstm, width, work)
-
-
-def address_of(
-    name: str, tensor: Tensor, size: tuple[int, ...], held: list[Tensor], dense: bool = True, dtype: Any = _FLOAT
-) -> int:
-    """Where a checked tensor's data is. If that takes a copy, the copy is last in `held`, which keeps it alive."""
-    if tensor.shape != size or tensor.dtype is not dtype or not tensor.is_cpu:
-        raise ValueError(
-            f"The fused kernels need {name} as a {dtype} CPU tensor of shape {list(size)}, "
-            f"but got {tensor.dtype} on {tensor.device} with shape {list(tensor.shape)}."
-        )
-    address = tensor.data_ptr()
-    if address <= tensor.storage_offset() * dtype.itemsize and 0 not in size:
-        raise ValueError(
-            f"The fused kernels cannot read {name}: it has no memory of its own, as with a sharded, freed or traced "
-            'tensor. Use backend="torch".'
-        )
-    if (dense and not tensor.is_contiguous()) or tensor.is_neg():
-        held.append(tensor.detach().resolve_neg().contiguous())
-        return held[-1].data_ptr()
-    return address
-
-
-def _strided(name: str, tensor: Tensor, size: tuple[int, ...], held: list[Tensor]) -> tuple[int, ...]:
-    """A checked tensor's address and strides."""
-    address = address_of(name, tensor, size, held, False)
-    return address, *(held[-1] if tensor.is_neg() else tensor).stride()
-
-
-def _weights(plan: Plan, weights: Sequence[Tensor], held: list[Tensor]) -> list[int]:
-    if len(weights) != len(plan.weights):
-        raise ValueError(f"The fused kernels need {len(plan.weights)} weights for this stack, but got {len(weights)}.")
-    return table_of(plan, [address_of("a weight", weight, plan.weights[i], held) for i, weight in enumerate(weights)])
-
-
-def table_of(plan: Plan, addresses: list[int]) -> list[int]:
-    """Four entries for each layer, with nulls for missing biases."""
-    if len(plan.weights[-1]) == 1:
-        return addresses
-    return [entry for i in range(0, len(addresses), 2) for entry in (addresses[i], addresses[i + 1], 0, 0)]
-
-
-def _state(name: str, plan: Plan, state: State, size: tuple[int, ...], held: list[Tensor]) -> tuple[int, int]:
-    if len(state) != plan.parts:
-        raise ValueError(f"The fused kernels need {name} as {plan.parts} tensor(s), but got {len(state)}.")
-    return address_of(name, state[0], size, held), address_of(name, state[1], size, held) if plan.parts == 2 else 0
+    There are none in a forked process, where a product on torch's threads can hang.
+    """
+    if plan.largest < large_weights.LARGE or not rows or (_forked and torch.get_num_threads() > 1):
+        return []
+    least = max(large_weights.LARGE, least_work // rows)
+    return [index for index, size in enumerate(plan.weights) if len(size) == 2 and size[0] * size[1] >= least]
 
 
 def share_out(work: int, batch: int) -> tuple[int, int]:
@@ -183,23 +128,30 @@ def forward(
     if tape is not None and not tape.is_contiguous():
         raise ValueError(f"The fused kernels write to a contiguous tape, but got strides {tape.stride()}.")
     held: list[Tensor] = []
-    table = _weights(plan, weights, held)
+    table = weight_table(plan, weights, held)
     job = [
         steps,
         batch,
-        *_strided("x", x, (steps, batch, inputs), held),
-        *_state("the state", plan, state, (layers, batch, hidden), held),
+        *strided("x", x, (steps, batch, inputs), held),
+        *state_addresses("the state", plan, state, (layers, batch, hidden), held),
         0 if starts is None else address_of("starts", starts, (steps, batch), held, True, torch.bool),
         0 if real is None else address_of("real", real, (steps, batch), held, True, torch.bool),
-        *((0, 0) if initial is None else _state("the initial state", plan, initial, (layers, 1, hidden), held)),
+        *(
+            (0, 0)
+            if initial is None
+            else state_addresses("the initial state", plan, initial, (layers, 1, hidden), held)
+        ),
         0 if noise is None else address_of("noise", noise, (steps, layers - 1, batch, hidden), held),
         0 if tape is None else address_of("the tape", tape, (steps, batch, plan.width), held),
     ]
     y = x.new_empty(steps, batch, hidden)
     h = y.new_empty(steps, layers, batch, hidden) if all_states else y.new_empty(layers, batch, hidden)
     new = (h, torch.empty_like(h)) if plan.parts == 2 else (h,)
-    job += y.data_ptr(), h.data_ptr(), new[-1].data_ptr(), all_states
-    _run(plan, table, job, (), *share_out(plan.work * steps * batch, batch))
+    work, from_x = plan.work, None
+    if 0 in _left_to_torch(plan, steps * batch, large_weights.FORWARD_WORK):
+        work, from_x = work - weights[0].numel(), large_weights.input_product(x, weights[0])
+    job += y.data_ptr(), h.data_ptr(), new[-1].data_ptr(), all_states, 0 if from_x is None else from_x.data_ptr()
+    _run(plan, table, job, (), *share_out(work * steps * batch, batch))
     return y, new
 
 
@@ -222,54 +174,43 @@ def backward(
         raise ValueError(f"Cannot pull {outputs} outputs back through a tape of {steps} steps with window {window}.")
     reach = steps if window is None else min(window, steps)
     held: list[Tensor] = []
-    table = _weights(plan, weights, held)
+    table = weight_table(plan, weights, held)
     job = [
         steps,
         batch,
         max(reach, 1),
         address_of("the tape", tape, (steps, batch, plan.width), held),
         outputs,
-        *((0, 0, 0, 0) if dy is None else _strided("dy", dy, (outputs, batch, hidden), held)),
-        *_cotangents(plan, dstate, steps if window is None else None, batch, held),
+        *((0, 0, 0, 0) if dy is None else strided("dy", dy, (outputs, batch, hidden), held)),
+        *dstate_addresses(plan, dstate, steps if window is None else None, batch, held),
     ]
     dx = tape.new_empty(steps, batch, inputs) if need_dx else None
     first = tuple([tape.new_empty(layers, batch, hidden) for _ in range(plan.parts)])
-    job += 0 if dx is None else dx.data_ptr(), first[0].data_ptr(), first[-1].data_ptr()
+    large = _left_to_torch(plan, steps * batch, large_weights.BACKWARD_WORK)
+    job += 0 if dx is None or 0 in large else dx.data_ptr(), first[0].data_ptr(), first[-1].data_ptr()
+    dgates = large_weights.new_dgates(shape, tape, layers if 1 in large else 1) if large else None
+    job += (0, 0) if dgates is None else (dgates.data_ptr(), dgates.shape[0])
 
     dinitial = tuple([tape.new_empty(layers, 1, hidden) for _ in range(plan.parts)])
     dweights = [tape.new_empty(*size) for size in plan.weights] if need_dweights else None
     lags = max(1, min(outputs, steps - reach + 1))
-    tasks, team = share_out(plan.work * reach * (lags + 1) * batch, batch)
-    sums = _sums(plan, dweights, dinitial)
+    work = plan.work - weights[0].numel() if 0 in large else plan.work
+    tasks, team = share_out(work * reach * (lags + 1) * batch, batch)
+    summed = [None if dweights is None or i in large else dweights[i] for i in range(len(weights))]
+    sums = sum_table(plan, summed, dinitial)
     for _ in range(tasks - 1):  # each task sums its own rows
-        part = dweights and [torch.empty_like(each) for each in dweights], [torch.empty_like(each) for each in dinitial]
-        held += [*(part[0] or ()), *part[1]]
-        sums += _sums(plan, *part)
+        part = [each if each is None else torch.empty_like(each) for each in (*summed, *dinitial)]
+        held += [each for each in part if each is not None]
+        sums += sum_table(plan, part[: len(summed)], part[len(summed) :])
     _run(plan, table, job, sums, tasks, team)
+
+    if dgates is not None:
+        earliest = max(0, steps - max(outputs, 1) - reach + 1)
+        if dweights is not None:
+            large_weights.write_gradients(shape, dgates, tape, earliest, dweights, large)
+        if dx is not None and 0 in large:
+            large_weights.write_input_gradient(dgates, weights[0], earliest, dx)
     return Pulled(dx, first, dinitial, dweights)
-
-
-def _cotangents(
-    plan: Plan, dstate: Sequence[Tensor | None] | None, steps: int | None, batch: int, held: list[Tensor]
-) -> list[int]:
-    """The addresses of dh and dc for the last step, then for all steps, which `steps` of None forbids."""
-    addresses = [0, 0, 0, 0]
-    if dstate is None:
-        return addresses
-    if len(dstate) != plan.parts:
-        raise ValueError(f"The fused kernels need dstate as {plan.parts} entries, but got {len(dstate)}.")
-    size = (plan.sizes[1], batch, plan.sizes[3])
-    for part, each in enumerate(dstate):
-        if each is not None and each.dim() == 4 and steps is not None:
-            addresses[2 + part] = address_of("dstate", each, (steps, *size), held)
-        elif each is not None:
-            addresses[part] = address_of("dstate", each, size, held)
-    return addresses
-
-
-def _sums(plan: Plan, dweights: list[Tensor] | None, dinitial: Sequence[Tensor]) -> list[int]:
-    table = [0] * (4 * plan.sizes[1]) if dweights is None else table_of(plan, [each.data_ptr() for each in dweights])
-    return [*table, dinitial[0].data_ptr(), dinitial[1].data_ptr() if plan.parts == 2 else 0]
 
 
 ENGINE = Engine(forward, backward, uses_torch=False, needs_tape=False, gives_all_states=True, prepares_steps=True)

@@ -1,17 +1,19 @@
 """The backward pass, with or without a sliding window: one thread takes some rows of the batch back through a tape.
 
-Each output whose window is open has a *lag* of its own: a cotangent of the whole state. Walking back in time, a lag
-opens at its output's step and closes `window` steps later. The open lags are extra rows of each step's product, and
-only their sum reaches the weights. Outputs whose windows reach the first step never close and share one lag, so
-ordinary BPTT is the case ``window >= steps``.
+Under a sliding window, each output's gradient must stop after `window` steps, so it travels apart from the others.
+Such a gradient with respect to the whole state is called a *lag*. Going back in time, a lag opens at its output's step
+and closes `window` steps later. The open lags are extra rows of each step's product, and only their sum reaches the
+weights. Outputs whose windows reach the first step share one lag, so ordinary BPTT is the case ``window >= steps``.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from .cells import gru_backward, lstm_backward
+from .backward_layout import Backward as Backward
+from .backward_layout import Scratch, gate_room, sum_size
+from .cells import gru_backward, lstm_backward, lstm_cell_state, tanh_in_place
 from .machine import Floats, aligned, allocate, given, release
 from .products import fetching_product, product
-from .routines import inlined, routine
+from .routines import compact_routine, inlined, routine
 from .stack import (
     REAL,
     START,
@@ -26,70 +28,16 @@ from .stack import (
     tape_width,
 )
 from .vectors import LANES, add, copy, fill, load, load_some, padded, pitch, store
+from .weight_gradients import NARROW, finish, settle
 
 _BLOCK = 32  # rows × lags that go through time together
-_CACHED = 2**16  # floats of tape that need no fetching
+_CACHED = 2**16  # floats in a tape that is short enough to need no prefetching
 _PENDING = 64  # rows × steps that wait for one product with each weight's gradient
 
 
-class Backward(NamedTuple):
-    """The operands of a backward pass. All but `dy` are contiguous, and those marked optional may be null."""
-
-    steps: int
-    batch: int
-    window: int  # at least 1
-    tape: Floats
-    outputs: int  # how many of the last steps `dy` is for
-    dy: Floats  # [outputs, batch, hidden], with these three strides
-    dy_step: int
-    dy_row: int
-    dy_column: int
-    dh: Floats  # optional, [layers, batch, hidden]
-    dc: Floats
-    all_dh: Floats  # optional, [steps, layers, batch, hidden]; only with ``window >= steps``
-    all_dc: Floats
-    dx: Floats  # optional output, [steps, batch, inputs]
-    first_dh: Floats  # optional output, [layers, batch, hidden]
-    first_dc: Floats
-
-
-class _Scratch(NamedTuple):
-    state_row: int  # of the lags, which are [lags, rows, layers, (dh, dc), padded(hidden)]
-    dgates: Floats  # [lags, rows, gates], and room for `LANES` rows at least
-    gates_row: int
-    dinput: Floats  # [lags × rows or pending rows, input size]
-    input_row: int
-    pending: Floats  # [layers, steps × rows, (summed dgates, entering h, input)]
-    pending_row: int
-    pending_layer: int
-    zeros: Floats  # as many as a row of `dgates` or of `dinput`
-    one: Floats
-
-
-@inlined
-def _gate_room(stack: Stack) -> int:
-    """The floats that the cells may write of a row's dgates."""
-    return padded(state_side(stack) + gate_rows(stack) - stack.hidden + padded(stack.hidden))
-
-
-@inlined
-def sum_size(stack: Stack, index: int) -> int:
-    """The floats in an entry of `sums`."""
-    layer, part = index // 4, index % 4
-    if layer == stack.layers:
-        return stack.layers * stack.hidden
-    return gate_rows(stack) * (input_size(stack, layer + part) if part < 2 else 1)
-
-
-@inlined
-def _twin_biases(stack: Stack, sums: Any, layer: int) -> bool:
-    """Whether both biases want a gradient and, as in an LSTM, get the same."""
-    return stack.lstm == 1 and given(sums[4 * layer + 2]) and given(sums[4 * layer + 3])
-
-
-@routine
+@compact_routine
 def backward(stack: Stack, job: Backward, sums: Any, first: int, last: int) -> bool:
-    """Pull back the rows from `first` up to `last`. False if there was no memory.
+    """Run the backward pass for the rows from `first` up to `last`. Return False if there was no memory.
 
     `sums` is a `table` of outputs that are summed over these rows, each optional: the gradients of `stack.weights`,
     then those of the initial ``h`` and ``c``, ``[layers, hidden]``.
@@ -101,13 +49,14 @@ def backward(stack: Stack, job: Backward, sums: Any, first: int, last: int) -> b
     block = even_share(last - first, max(1, _BLOCK // most))
     waiting = block * max(1, min(_PENDING // block, job.steps - stop))
 
-    gates, widest = _gate_room(stack), max(stack.inputs, stack.hidden)
+    gates, widest = gate_room(stack), max(stack.inputs if given(sums[0]) or given(job.dx) else 0, stack.hidden)
     state_row, gates_row, input_row = pitch(2 * stack.layers * padded(stack.hidden)), pitch(gates), pitch(widest)
     pending_row = pitch(gates + padded(stack.hidden) + widest)
     dgates_at = 2 * most * block * state_row
-    dinput_at = dgates_at + max(most * block, LANES) * gates_row
+    dinput_at = dgates_at + most * block * gates_row
     pending_at = dinput_at + max(most * block, waiting) * input_row
-    zeros_at = pending_at + stack.layers * waiting * pending_row
+    transposing = min(widest, NARROW) * gates  # `finish` uses the room of the pending rows for this many floats
+    zeros_at = pending_at + max(stack.layers * waiting * pending_row, transposing)
     one_at = zeros_at + max(gates_row, input_row)
     memory = allocate(one_at + 1)
     if not given(memory):
@@ -115,12 +64,14 @@ def backward(stack: Stack, job: Backward, sums: Any, first: int, last: int) -> b
     at = aligned(memory)
     fill(at + zeros_at, 0.0, one_at - zeros_at)
     at[one_at] = 1.0
-    scratch = _Scratch(
+    scratch = Scratch(
         state_row, at + dgates_at, gates_row, at + dinput_at, input_row,
         at + pending_at, pending_row, waiting * pending_row, at + zeros_at, at + one_at,
+        (last - first) * (job.steps - stop),
     )  # fmt: skip
 
-    for index in range(4 * stack.layers + 2):
+    fresh = job.steps > 0 and last > first  # whether `settle` has yet to write the weights' gradients
+    for index in range(4 * stack.layers if fresh else 0, 4 * stack.layers + 2):
         if given(sums[index]):
             fill(sums[index], 0.0, sum_size(stack, index))
     for t in range(stop if given(job.dx) else 0):
@@ -129,7 +80,7 @@ def backward(stack: Stack, job: Backward, sums: Any, first: int, last: int) -> b
     for top in range(first, last, block):
         rows = min(block, last - top)
         lag = rows * state_row
-        oldest, lags, filled = 0, 1, 0  # the open lags drift through room for twice their number
+        oldest, lags, filled = 0, 1, 0  # there is room for twice the open lags, so they seldom have to be moved
         fill(at, 0.0, lag)
         _add_state(stack, job, scratch, at, job.dh, job.dc, 0, top, rows)
         for t in range(job.steps - 1, stop - 1, -1):
@@ -142,26 +93,26 @@ def backward(stack: Stack, job: Backward, sums: Any, first: int, last: int) -> b
                 fill(at + (oldest + lags) * lag, 0.0, lag)
                 lags += 1
             _receive(stack, job, scratch, at + (oldest + lags - 1) * lag, t, top, rows)
+            needs_dh = t > stop or (t == 0 and given(job.first_dh)) or given(sums[4 * stack.layers])
             for layer in range(stack.layers - 1, -1, -1):
-                _step(stack, job, scratch, sums, at + oldest * lag, lags, filled, t, layer, top, rows)
+                _step(stack, job, scratch, sums, at + oldest * lag, lags, filled, t, layer, top, rows, needs_dh)
             filled += rows
             if filled + rows > waiting or t == stop:
-                _settle(stack, job, scratch, sums, filled, t, top, rows)
-                filled = 0
+                settle(stack, job, scratch, sums, fresh, filled, t, top, rows)
+                filled, fresh = 0, False
         if stop > 0:
             fill(at + oldest * lag, 0.0, lag)
         _hand_over(stack, job, scratch, at + oldest * lag, top, rows)
-    for layer in range(stack.layers):
-        if _twin_biases(stack, sums, layer):
-            copy(sums[4 * layer + 3], sums[4 * layer + 2], gate_rows(stack))
+    finish(stack, scratch, sums)
     release(memory)
     return True
 
 
 @routine
 def _add_state(
-    stack: Stack, job: Backward, scratch: _Scratch, lag: Floats, dh: Floats, dc: Floats, t: int, top: int, rows: int
+    stack: Stack, job: Backward, scratch: Scratch, lag: Floats, dh: Floats, dc: Floats, t: int, top: int, rows: int
 ) -> None:
+    """Add the caller's gradients of the state to a lag. `t` is their index on the time axis, if they have one."""
     for part in range(1 + stack.lstm):
         source = dc if part else dh
         for layer in range(stack.layers if given(source) else 0):
@@ -171,7 +122,8 @@ def _add_state(
 
 
 @inlined
-def _hand_over(stack: Stack, job: Backward, scratch: _Scratch, lag: Floats, top: int, rows: int) -> None:
+def _hand_over(stack: Stack, job: Backward, scratch: Scratch, lag: Floats, top: int, rows: int) -> None:
+    """Copy the lag that has passed the first step to the caller, as the gradient of the entering state."""
     for part in range(1 + stack.lstm):
         out = job.first_dc if part else job.first_dh
         for layer in range(stack.layers if given(out) else 0):
@@ -181,8 +133,8 @@ def _hand_over(stack: Stack, job: Backward, scratch: _Scratch, lag: Floats, top:
 
 
 @inlined
-def _receive(stack: Stack, job: Backward, scratch: _Scratch, lag: Floats, t: int, top: int, rows: int) -> None:
-    """Add the cotangents of what step `t` put out to the newest lag."""
+def _receive(stack: Stack, job: Backward, scratch: Scratch, lag: Floats, t: int, top: int, rows: int) -> None:
+    """Add the gradients of step `t`'s output, and of its state if there are any, to the newest lag."""
     if given(job.all_dh) or given(job.all_dc):
         _add_state(stack, job, scratch, lag, job.all_dh, job.all_dc, t, top, rows)
     output = t - (job.steps - job.outputs)
@@ -197,17 +149,25 @@ def _receive(stack: Stack, job: Backward, scratch: _Scratch, lag: Floats, t: int
 
 @inlined
 def _step(
-    stack: Stack, job: Backward, scratch: _Scratch, sums: Any,
-    open_lags: Floats, lags: int, filled: int, t: int, layer: int, top: int, rows: int,
+    stack: Stack, job: Backward, scratch: Scratch, sums: Any,
+    open_lags: Floats, lags: int, filled: int, t: int, layer: int, top: int, rows: int, needs_dh: bool,
 ) -> None:  # fmt: skip
-    """Pull the open lags back through one step of one layer."""
+    """Take the open lags back through one step of one layer, and leave the sum of their gate gradients pending.
+
+    Without `needs_dh`, nobody reads the gradient of the entering ``h``, and its product is skipped.
+    """
     size, span, width, columns = stack.hidden, padded(stack.hidden), tape_width(stack), gate_rows(stack)
     tape, saved = job.tape + (t * job.batch + top) * width, state_column(stack, layer)
     dh, state_row, lag = open_lags + 2 * layer * span, scratch.state_row, rows * scratch.state_row
     pending = scratch.pending + layer * scratch.pending_layer + filled * scratch.pending_row
     dgates, gates_row = (scratch.dgates, scratch.gates_row) if lags > 1 else (pending, scratch.pending_row)
-    gates, depth = _gate_room(stack), input_size(stack, layer)
+    gates, depth = gate_room(stack), input_size(stack, layer)
 
+    squashed = scratch.dinput
+    if stack.lstm:
+        for row in range(rows):
+            lstm_cell_state(squashed + row * span, tape + row * width + saved, size)
+        tanh_in_place(squashed, rows * span)
     for row in range(rows):
         line, total = tape + row * width, pending + row * scratch.pending_row
         ours, out = dh + row * state_row, dgates + row * gates_row
@@ -216,19 +176,25 @@ def _step(
             for k in range(lags):
                 fill(out + k * rows * gates_row, 0.0, gates)
             continue
-        if stack.lstm:
-            lstm_backward(line + saved, ours, ours + span, out, total, size, lags, lag, rows * gates_row)
+        own = squashed + row * span
+        if stack.lstm and lags == 1 and size >= LANES:  # the usual case, compiled apart: it needs no inner branches
+            lstm_backward(line + saved, own, ours, ours + span, out, total, size, 1, 0, 0)
+        elif stack.lstm:
+            lstm_backward(line + saved, own, ours, ours + span, out, total, size, lags, lag, rows * gates_row)
         else:
             gru_backward(line + saved, ours, out, total, size, lags, lag, rows * gates_row)
         copy(total + gates, line + saved, size)
-        copy(total + gates + span, line + input_column(stack, layer), depth)
+        if given(sums[4 * layer]):
+            copy(total + gates + span, line + input_column(stack, layer), depth)
 
     w_ih, w_hh, count = stack.weights[4 * layer], stack.weights[4 * layer + 1], lags * rows
-    share = rows * width // stack.layers if job.steps * job.batch * width > _CACHED else 0  # of the step before's tape
-    fetching_product(
-        dh, state_row, dh, state_row, dgates + state_side(stack), gates_row, 1, w_hh, size, 1, count, size, columns,
-        tape + (layer * share - job.batch * width), share,
-    )  # fmt: skip
+    # Each layer prefetches its share of the tape of the step before.
+    share = rows * width // stack.layers if job.steps * job.batch * width > _CACHED else 0
+    if needs_dh:
+        fetching_product(
+            dh, state_row, dh, state_row, dgates + state_side(stack), gates_row, 1, w_hh, size, 1, count, size, columns,
+            tape + (layer * share - job.batch * width), share,
+        )  # fmt: skip
     if layer:
         out, out_row = scratch.dinput, scratch.input_row
         product(out, out_row, scratch.zeros, 0, dgates, gates_row, 1, w_ih, size, 1, count, size, columns)
@@ -247,34 +213,3 @@ def _step(
                 if given(dinitial):
                     add(dinitial + layer * size, ours + part * span, size)
                 fill(ours + part * span, 0.0, span)
-
-
-@inlined
-def _settle(
-    stack: Stack, job: Backward, scratch: _Scratch, sums: Any, filled: int, t: int, top: int, rows: int
-) -> None:
-    """Turn the pending rows, the last of which are step `t`'s, into gradients of the weights and of x."""
-    columns, stride, gates, zeros = gate_rows(stack), scratch.pending_row, _gate_room(stack), scratch.zeros
-    for layer in range(stack.layers):
-        pending = scratch.pending + layer * scratch.pending_layer
-        for side in range(2):
-            dweight, dbias = sums[4 * layer + side], sums[4 * layer + 2 + side]
-            dgates, depth = pending + side * state_side(stack), input_size(stack, layer + side)
-            operand = pending + gates + (0 if side else padded(stack.hidden))
-            if given(dweight) and depth >= LANES:
-                product(dweight, depth, dweight, depth, dgates, 1, stride, operand, stride, 1, columns, depth, filled)
-            elif given(dweight):  # its rows would not fill a vector, so take its transpose
-                out, out_row = scratch.dgates, scratch.gates_row
-                product(out, out_row, zeros, 0, operand, 1, stride, dgates, stride, 1, depth, columns, filled)
-                for k in range(depth):
-                    for j in range(columns):
-                        dweight[j * depth + k] += out[k * out_row + j]
-            if given(dbias) and not (side and _twin_biases(stack, sums, layer)):
-                product(dbias, 0, dbias, 0, scratch.one, 0, 0, dgates, stride, 1, 1, columns, filled)
-    if given(job.dx):
-        size, dinput, input_row, w_ih = stack.inputs, scratch.dinput, scratch.input_row, stack.weights[0]
-        product(dinput, input_row, zeros, 0, scratch.pending, stride, 1, w_ih, size, 1, filled, size, columns)
-        for step in range(t + filled // rows - 1, t - 1, -1):
-            for row in range(top, top + rows):
-                copy(job.dx + (step * job.batch + row) * size, dinput, size)
-                dinput += input_row

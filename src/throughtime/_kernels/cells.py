@@ -10,26 +10,49 @@ gate is overwritten when the loop gets to that gate's start. On the tape, the la
 if they are narrower than a vector.
 """
 
-from .activations import sigmoid, tanh
+from .activations import four_tanhs, lstm_gates, one_tanh, two_sigmoids
 from .machine import Floats
-from .routines import inlined
+from .routines import inlined, routine
 from .vectors import LANES, Vector, load, load_some, padded, splat, store, store_some
 
 
+@routine
+def tanh_in_place(values: Floats, count: int) -> None:
+    """Replace `count` floats, which must be whole vectors, by their tanh."""
+    whole = count & -4 * LANES
+    for j in range(0, whole, 4 * LANES):
+        at = values + j
+        results = four_tanhs((load(at), load(at + LANES), load(at + 2 * LANES), load(at + 3 * LANES)))
+        store(at, results[0])
+        store(at + LANES, results[1])
+        store(at + 2 * LANES, results[2])
+        store(at + 3 * LANES, results[3])
+    for j in range(whole, count, LANES):
+        store(values + j, one_tanh((load(values + j),))[0])
+
+
 @inlined
-def lstm_forward(gates: Floats, h: Floats, c: Floats, saved: Floats, size: int) -> None:
-    """Advance `h` and `c`, and save the gates."""
+def lstm_forward(gates: Floats, h: Floats, c: Floats, pending: Floats, saved: Floats, size: int) -> None:
+    """The first half of a step: save the gates and advance `c`.
+
+    `h` is left holding the output gate, and `pending` a copy of the new `c`. The caller takes the tanh of those copies
+    for all rows at once, and then calls `lstm_output`.
+    """
     for j in range(padded(size) - LANES, -1, -LANES):
         source, out = gates + j, saved + 2 * size + j
-        i = sigmoid(load(source))
-        f = sigmoid(load(source + size))
-        g = tanh(load(source + 2 * size))
-        o = sigmoid(load(source + 3 * size))
-        _save_gates(out, i, f, g, o, size, size - j)
-        store(c + j, f * load(c + j) + i * g)
+        i, f, g, o = lstm_gates((load(source), load(source + size), load(source + 2 * size), load(source + 3 * size)))
+        new_c = f * load(c + j) + i * g
+        store(c + j, new_c)
+        store(pending + j, new_c)
         store(h + j, o)
-    for j in range(0, size, LANES):  # apart, so that the processor can overlap the two loops' long chains
-        store(h + j, load(h + j) * tanh(load(c + j)))
+        _save_gates(out, i, f, g, o, size, size - j)  # last, or LLVM computes `o` only after this one's branches
+
+
+@inlined
+def lstm_output(h: Floats, squashed: Floats, size: int) -> None:
+    """The second half of a step: multiply the output gate in `h` by `squashed`, the tanh of the new ``c``."""
+    for j in range(0, size, LANES):
+        store(h + j, load(h + j) * load(squashed + j))
 
 
 @inlined
@@ -37,10 +60,9 @@ def gru_forward(gates: Floats, h: Floats, saved: Floats, size: int) -> None:
     """Advance `h`, and save the gates."""
     for j in range(padded(size) - LANES, -1, -LANES):
         source = gates + j
-        r = sigmoid(load(source) + load(source + 3 * size))
-        z = sigmoid(load(source + size) + load(source + 4 * size))
+        r, z = two_sigmoids((load(source) + load(source + 3 * size), load(source + size) + load(source + 4 * size)))
         recurrent = load(source + 5 * size)
-        n = tanh(load(source + 2 * size) + r * recurrent)
+        (n,) = one_tanh((load(source + 2 * size) + r * recurrent,))
         _save_gates(saved + size + j, r, z, n, recurrent, size, size - j)
         store(h + j, n + z * (load(h + j) - n))
 
@@ -54,13 +76,24 @@ def _save_gates(out: Floats, first: Vector, second: Vector, third: Vector, last:
 
 
 @inlined
-def lstm_backward(
-    saved: Floats, dh: Floats, dc: Floats, dgates: Floats, total: Floats, size: int, lags: int, lag: int, gates_lag: int
-) -> None:
-    """Pull `lags` cotangents, `lag` floats apart, back through the step.
+def lstm_cell_state(out: Floats, saved: Floats, size: int) -> None:
+    """Compute the ``c`` after the step from the tape, which holds only the one before it."""
+    for j in range(0, size, LANES):
+        c, i = load_some(saved + size + j, size), load_some(saved + 2 * size + j, size)
+        f, g = load_some(saved + 3 * size + j, size), load_some(saved + 4 * size + j, size)
+        store(out + j, f * c + i * g)
 
-    Each gets its `dgates`, `gates_lag` floats apart, and with more than one their sum goes to `total`. `dh` and `dc`
-    become the gradient of the entering state, but for the term ``dgates @ w_hh``.
+
+@inlined
+def lstm_backward(
+    saved: Floats, tanh_c: Floats, dh: Floats, dc: Floats, dgates: Floats, total: Floats,
+    size: int, lags: int, lag: int, gates_lag: int,
+) -> None:  # fmt: skip
+    """Take `lags` gradients of the state, which lie `lag` floats apart, back through the step.
+
+    `tanh_c` is the tanh of the ``c`` after the step. The gates' gradients go to `dgates`, `gates_lag` floats apart, and
+    if there are several, their sum goes to `total`. `dh` and `dc` become the gradient of the entering state, except
+    for the term ``dgates @ w_hh``, which the caller adds.
     """
     for j in range(padded(size) - LANES, -1, -LANES):
         source, count = saved + j, size - j
@@ -69,7 +102,7 @@ def lstm_backward(
         f = load_some(source + 3 * size, size)
         g = load_some(source + 4 * size, size)
         o = load_some(source + 5 * size, count)
-        squashed = tanh(f * c + i * g)
+        squashed = load(tanh_c + j)
         h_by_c, h_by_o = o * (1.0 - squashed * squashed), squashed * o * (1.0 - o)
         c_by_i, c_by_f, c_by_g = g * i * (1.0 - i), c * f * (1.0 - f), i * (1.0 - g * g)
         sum_h = sum_c = splat(0.0)
@@ -96,7 +129,7 @@ def lstm_backward(
 def gru_backward(
     saved: Floats, dh: Floats, dgates: Floats, total: Floats, size: int, lags: int, lag: int, gates_lag: int
 ) -> None:
-    """As `lstm_backward`."""
+    """What `lstm_backward` does, for a GRU."""
     for j in range(padded(size) - LANES, -1, -LANES):
         source, count = saved + j, size - j
         h = load_some(source, size)

@@ -19,7 +19,7 @@ from .machine import CPU, FEATURES, TRIPLE
 
 
 class _Notice(event.Listener):
-    """Says what the wait is for, if anything is compiled at all."""
+    """Prints one line on stderr when compiling begins, and nothing if the code comes from the cache."""
 
     def __init__(self, what: str) -> None:
         self.what, self.said = what, False
@@ -56,7 +56,7 @@ def _checksum(path: Path) -> tuple[Path, bytes]:
 
 
 def _is_intact(variant: Any) -> bool:
-    """Numba runs whatever it loads, so damaged machine code would crash the process."""
+    """Whether the cached files match their checksums. Numba runs whatever it loads, so damage would crash it."""
     return all(path.is_file() and path.read_bytes() == expected for path, expected in map(_checksum, _files(variant)))
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from .cells import gru_forward, lstm_forward
-from .machine import Floats, aligned, allocate, given, release
+from .cells import gru_forward, lstm_forward, lstm_output, tanh_in_place
+from .machine import Floats, aligned, allocate, floats, given, release
 from .products import PANEL, dots, fetching_product, pack, packed_size
-from .routines import inlined, routine
+from .routines import compact_routine, inlined, routine
 from .stack import (
     REAL,
     START,
@@ -33,6 +33,7 @@ from .vectors import (
     store,
     store_some,
     stream,
+    stream_part,
 )
 
 _BLOCK = 32  # rows that go through time together
@@ -61,9 +62,12 @@ class Forward(NamedTuple):
     new_h: Floats  # output, like `h`, which it may be; with `all_states`, [steps, layers, batch, hidden]
     new_c: Floats
     all_states: int
+    from_x: Floats  # optional, [steps, batch, gates]: ``x @ w_ih.T`` of the first layer, if the caller has computed it
 
 
 class _Scratch(NamedTuple):
+    """One thread's working memory. A field that ends in ``_row`` is a stride, in floats."""
+
     state: Floats  # [rows, layers, (h, c), padded(hidden)]
     state_row: int
     gates: Floats  # [rows, gates]
@@ -71,25 +75,27 @@ class _Scratch(NamedTuple):
     biases: Floats  # [layers, gates]
     packed: Floats  # each layer's w_ih and w_hh, if `packs`
     packs: bool
+    squashed: Floats  # [rows, padded(hidden)]: an LSTM's new c, and then its tanh
 
 
-@routine
+@compact_routine
 def forward(stack: Stack, job: Forward, first: int, last: int) -> bool:
-    """Run the rows from `first` up to `last`. False if there was no memory."""
+    """Run the rows from `first` up to `last` through all steps. Return False if there was no memory."""
     block, width, columns = even_share(last - first, _BLOCK), tape_width(stack), gate_rows(stack)
     state_row, gates_row = pitch(2 * stack.layers * padded(stack.hidden)), pitch(state_side(stack) + padded(columns))
-    packs = job.steps * job.batch > _FEW
-    packed = packed_size(columns, stack.inputs) + (2 * stack.layers - 1) * packed_size(columns, stack.hidden)
-    gates_at = block * state_row
+    packs = _worth_packing(job.steps, last - first, stack.hidden)
+    packed = packed_size(columns, _depth(stack, job, 0)) + (2 * stack.layers - 1) * packed_size(columns, stack.hidden)
+    squashed_at = block * state_row
+    gates_at = squashed_at + pitch(block * padded(stack.hidden))
     biases_at = gates_at + block * gates_row
     packed_at = biases_at + stack.layers * gates_row
-    spare_at = packed_at + packed * packs  # one step's tape, unless it is written where it belongs
-    memory = allocate(spare_at + block * width)
+    spare_at = packed_at + packed * packs  # the tape of two steps, for when it is not written directly
+    memory = allocate(spare_at + 2 * block * width)
     if not given(memory):
         return False
     at = aligned(memory)
-    scratch = _Scratch(at, state_row, at + gates_at, gates_row, at + biases_at, at + packed_at, packs)
-    _prepare_weights(stack, scratch)
+    scratch = _Scratch(at, state_row, at + gates_at, gates_row, at + biases_at, at + packed_at, packs, at + squashed_at)
+    _prepare_weights(stack, job, scratch)
     direct = given(job.tape) and job.steps * job.batch * width <= _CACHED
     streams = given(job.tape) and not direct
 
@@ -98,9 +104,11 @@ def forward(stack: Stack, job: Forward, first: int, last: int) -> bool:
         _move_state(stack, job, scratch, job.h, job.c, top, rows, True)
         for t in range(job.steps):
             tape = job.tape + (t * job.batch + top) * width
-            _step(stack, job, scratch, tape if direct else at + spare_at, t, top, rows, direct)
-            if streams:
-                stream(tape, at + spare_at, rows * width)
+            spare = at + (spare_at + (t % 2 if streams else 0) * block * width)
+            before = at + (spare_at + (t + 1) % 2 * block * width) if streams and t else floats(0)
+            _step(stack, job, scratch, tape if direct else spare, before, t, top, rows, direct)
+            if streams and t == job.steps - 1:
+                stream(tape, spare, rows * width)
             if job.all_states:
                 offset = t * stack.layers * job.batch * stack.hidden
                 _move_state(stack, job, scratch, job.new_h + offset, job.new_c + offset, top, rows, False)
@@ -113,7 +121,24 @@ def forward(stack: Stack, job: Forward, first: int, last: int) -> bool:
 
 
 @inlined
-def _prepare_weights(stack: Stack, scratch: _Scratch) -> None:
+def _worth_packing(steps: int, rows: int, hidden: int) -> bool:
+    """Whether `product` on packed weights beats `dots` by more than the packing costs.
+
+    `dots` loads each weight again for every further row, and ends each sum by adding up a vector's lanes. With one row
+    and long sums it is as fast as `product`.
+    """
+    return steps * rows > _FEW and steps * ((rows - 1) * hidden + 8 * LANES * rows) > 12 * hidden
+
+
+@inlined
+def _depth(stack: Stack, job: Forward, layer: int) -> int:
+    """How many inputs of a layer the kernel has to multiply."""
+    return 0 if layer == 0 and given(job.from_x) else input_size(stack, layer)
+
+
+@inlined
+def _prepare_weights(stack: Stack, job: Forward, scratch: _Scratch) -> None:
+    """Lay out the biases as a row of gates, and pack the weights if that pays."""
     columns, packed = gate_rows(stack), scratch.packed
     fill(scratch.biases, 0.0, stack.layers * scratch.gates_row)
     for layer in range(stack.layers):
@@ -122,7 +147,7 @@ def _prepare_weights(stack: Stack, scratch: _Scratch) -> None:
             if given(bias):
                 add(scratch.biases + layer * scratch.gates_row + side * state_side(stack), bias, columns)
             if scratch.packs:
-                depth = input_size(stack, layer + side)
+                depth = _depth(stack, job, layer + side)
                 pack(packed, stack.weights[4 * layer + side], depth, columns, depth)
                 packed += packed_size(columns, depth)
 
@@ -142,9 +167,21 @@ def _move_state(
 
 @inlined
 def _step(
-    stack: Stack, job: Forward, scratch: _Scratch, tape: Floats, t: int, top: int, rows: int, direct: bool
+    stack: Stack,
+    job: Forward,
+    scratch: _Scratch,
+    tape: Floats,
+    before: Floats,
+    t: int,
+    top: int,
+    rows: int,
+    direct: bool,
 ) -> None:
-    """One step of all layers. The products read their operands from the tape."""
+    """One step of all layers. The products read their operands from the tape.
+
+    `before`, if given, holds the step before. It is streamed to the real tape in small parts between the rows'
+    nonlinearities, as the processor would stall on so many stores at once.
+    """
     size, span, width, columns = stack.hidden, padded(stack.hidden), tape_width(stack), gate_rows(stack)
     index = t * job.batch + top
     for row in range(rows):
@@ -157,18 +194,21 @@ def _step(
         else:
             fill(line + 2, 0.0, stack.inputs)
 
-    packed = scratch.packed
-    share = rows * width // stack.layers if direct and t + 1 < job.steps else 0  # of the next step's tape
+    packed, behind = scratch.packed, job.tape + (index - job.batch) * width
+    each = (width // stack.layers + 16) & -16
+    share = rows * width // stack.layers if direct and t + 1 < job.steps else 0  # floats of the next step to prefetch
     for layer in range(stack.layers):
         state, saved = scratch.state + 2 * layer * span, state_column(stack, layer)
         for row in range(rows):
             _enter(stack, job, tape + row * width, state + row * scratch.state_row, t, layer, top + row)
         for side in range(2):
-            depth, operand = input_size(stack, layer + side), tape + (saved if side else input_column(stack, layer))
+            depth, operand = _depth(stack, job, layer + side), tape + (saved if side else input_column(stack, layer))
             out = scratch.gates + side * state_side(stack)
             bias = scratch.biases + layer * scratch.gates_row + side * state_side(stack)
             adds = side == 1 and stack.lstm == 1
-            if scratch.packs:
+            if layer + side == 0 and given(job.from_x):
+                _add_bias(out, scratch.gates_row, job.from_x + index * columns, bias, rows, columns)
+            elif scratch.packs:
                 base, base_row = (out if adds else bias), adds * scratch.gates_row
                 fetching_product(
                     out, scratch.gates_row, base, base_row, operand, width, 1,
@@ -184,12 +224,20 @@ def _step(
         for row in range(rows):
             line, h = tape + row * width, state + row * scratch.state_row
             gates = scratch.gates + row * scratch.gates_row
+            if given(before):
+                stream_part(behind, before, rows * width, layer * rows + row, each, layer + row == 0)
             if line[REAL] == 0:
                 fill(line + saved + (1 + stack.lstm) * size, 0.0, 4 * size)
+                fill(scratch.squashed + row * span, 0.0, span)
             elif stack.lstm:
-                lstm_forward(gates, h, h + span, line + saved, size)
+                lstm_forward(gates, h, h + span, scratch.squashed + row * span, line + saved, size)
             else:
                 gru_forward(gates, h, line + saved, size)
+        if stack.lstm:
+            tanh_in_place(scratch.squashed, rows * span)
+            for row in range(rows):
+                if tape[row * width + REAL] != 0:
+                    lstm_output(state + row * scratch.state_row, scratch.squashed + row * span, size)
 
     for row in range(rows):
         y = job.y + (index + row) * size
@@ -199,9 +247,16 @@ def _step(
             copy(y, scratch.state + row * scratch.state_row + 2 * (stack.layers - 1) * span, size)
 
 
+@routine
+def _add_bias(out: Floats, out_row: int, source: Floats, bias: Floats, rows: int, columns: int) -> None:
+    for row in range(rows):
+        copy(out + row * out_row, bias, columns)
+        add(out + row * out_row, source + row * columns, columns)
+
+
 @inlined
 def _enter(stack: Stack, job: Forward, line: Floats, h: Floats, t: int, layer: int, row: int) -> None:
-    """Apply a start to one row of a layer, and put on the tape what enters it: input, noise and state."""
+    """Reset one row of a layer if a sequence starts here, and write its input, dropout noise and state to the tape."""
     size, span, saved = stack.hidden, padded(stack.hidden), line + state_column(stack, layer)
     # Whole vectors are stored, in the tape's order: what spills over is overwritten by the next part, or by the gates.
     room = size if size < LANES else span

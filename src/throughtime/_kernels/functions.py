@@ -66,7 +66,7 @@ class Simd:
         return self.of(self.builder.select(mask, self.of(other).value, self.value))
 
     def clamped(self, low: float, high: float) -> "Simd":
-        """NaN stays NaN."""
+        """Limit each lane to a range. NaN stays NaN."""
         raised = self.where(self.of(low).holds(">", self), low)
         return raised.where(self.of(high).holds("<", raised), high)
 
@@ -75,7 +75,7 @@ class Simd:
         return self.of(call(self.builder, f"llvm.{name}.v{LANES}f{64 if kind == _DOUBLES else 32}", kind, *values))
 
     def polynomial(self, coefficients: Sequence[float]) -> "Simd":
-        """With the constant term first."""
+        """Evaluate a polynomial whose constant term comes first."""
         total = self.of(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             total = total * self + coefficient
@@ -97,7 +97,9 @@ def _exp_parts(x: Simd, halved: bool = False) -> tuple[Simd, Simd]:
 
 
 def exp(x: Simd) -> Simd:
-    half, rest = _exp_parts(x.clamped(-87.5, 89.0), halved=True)  # which reaches both zero and inf
+    half, rest = _exp_parts(
+        x.clamped(-87.5, 89.0), halved=True
+    )  # halved, so that the result can reach both zero and inf
     return half * (rest * 2.0 + 2.0)
 
 

@@ -8,7 +8,8 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from .backward import Backward, backward, sum_size
+from .backward import backward
+from .backward_layout import Backward, sum_size
 from .compiler import compiled
 from .forward import Forward, forward
 from .machine import (
@@ -34,7 +35,7 @@ _read_backward = reader(Backward)
 
 
 def _work(call: Any) -> None:
-    """What each thread runs: tasks, until none is left."""
+    """Claim tasks and run them until none is left. The thread that finishes the last one adds up all tasks' sums."""
     stack, tasks, batch = _read_stack(call, _STACK), call[TASKS], call[_JOB + 1]
     entries = 4 * stack.layers + 2
     mode = flush_denormals()
@@ -61,7 +62,7 @@ ENTRY, run = _entry.address, _entry.run
 def prepare(
     sizes: Sequence[int], weights: Sequence[int], job: Sequence[int], sums: Sequence[int], tasks: int
 ) -> "array[int]":
-    """A call. Nothing is checked: every address must be good for the sizes given.
+    """Build the array that describes a call. Nothing is checked: every address must be valid for the sizes given.
 
     Args:
         sizes: The fields of `Stack` before its weights.

@@ -1,7 +1,7 @@
 """What kernels need of the machine and Numba does not offer: pointers, raw memory, atomics and the floating-point mode.
 
 Everything here is for compiled code only. `floats(array)` or `floats(address)` gives a pointer, which can be indexed
-and added to; it keeps nothing alive and nothing checks its bounds. `floats(0)` is null, and `given` tells.
+and added to; it keeps nothing alive and nothing checks its bounds. `floats(0)` is null, and `given` tests for that.
 """
 
 import operator
@@ -53,6 +53,11 @@ def call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
     """Emit a call of an LLVM intrinsic or a C function."""
     kind = ir.FunctionType(returns, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def opaque(builder: Any, value: Any) -> Any:
+    """The same integer or pointer, but LLVM cannot move what is computed from it to before this point."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
 
 
 def _pointer_maker(pointer_type: Any) -> Any:

@@ -1,7 +1,8 @@
 """Single-threaded matrix products for compiled code, on pointers and strides counted in floats.
 
-`product` serves everything but ``x @ weight.T``. For that, `pack` the weight once and use `product`, or, with only a
-few rows to multiply, use `dots` on the weight as it lies. None reads or writes outside the sizes that it is given.
+`product` computes every form except ``x @ weight.T``. For that one, `pack` the weight once and then use `product`, or,
+with only a few rows to multiply, use `dots`, which reads the weight in its own layout. No function here reads or writes
+outside the sizes that it is given.
 """
 
 import functools
@@ -14,13 +15,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .machine import I32, I64, Floats, call, floats_type
+from .machine import I32, I64, Floats, call, floats_type, opaque
 from .routines import inlined, routine
 from .vectors import INTEGERS, LANES, REGISTERS, VECTOR, ZERO, emit_load, emit_splat, emit_store, padded
 
 _WIDEST = 4  # vectors across a tile
 PANEL = _WIDEST * LANES  # columns across a tile
 _CHAINS = 8  # independent sums that keep a core's multipliers busy
+# The narrow columns of a large matrix compete for a few sets of the cache, so such a matrix is taken in bands of rows.
+_WHOLE, _BAND = 2**15, 64  # floats in the largest matrix that is taken whole, and rows in a band
 
 _POINTER, _INT = floats_type, types.int64
 
@@ -58,7 +61,7 @@ def _sums(builder: Any, count: int) -> list[Any]:
 
 
 def _emit_tile(builder: Any, args: Any, first: Any, height: int, offsets: list[Any], count: Any) -> None:
-    """`height` rows from `first` on, by one vector at each of the column `offsets`, summed in registers.
+    """Emit a tile that is summed in registers: `height` rows from `first` on, and a vector at each column offset.
 
     With a `count`, the vectors have only that many lanes.
     """
@@ -103,19 +106,26 @@ def _emit_tile(builder: Any, args: Any, first: Any, height: int, offsets: list[A
 
 
 def _emit_panel(builder: Any, args: Any) -> None:
-    """Masks are slow without AVX-512, so the last vector overlaps its neighbour instead, wherever it has one."""
+    """Emit the tiles for every width of a panel, the tallest first.
+
+    Masks are slow without AVX-512, so a partial last vector overlaps its neighbour instead, wherever it has one.
+    """
     rows, columns = args[-3:-1]
     narrow = builder.icmp_signed("<", columns, I64(LANES))
     vectors = builder.select(narrow, I64(0), builder.sdiv(builder.add(columns, I64(LANES - 1)), I64(LANES)))
     for width in range(_WIDEST + 1):
         with builder.if_then(builder.icmp_signed("==", vectors, I64(width))):
-            offsets = [*range(0, (width - 1) * LANES, LANES), builder.sub(columns, I64(LANES))] if width > 1 else [0]
             tallest = min(8, (REGISTERS - 4) // width) if width else 4
             done = I64(0)
             for height in sorted({tallest, min(tallest, 4), 2, 1} if width else {tallest, 1}, reverse=True):
                 stop = builder.sub(rows, builder.urem(builder.sub(rows, done), I64(height)))
-                with _loop(builder, done, stop, height) as first:
-                    _emit_tile(builder, args, first, height, offsets, None if width else columns)
+                with builder.if_then(builder.icmp_signed("<", done, stop)):
+                    own = [opaque(builder, each) for each in args]  # or every call sets up every kind of tile
+                    offsets = [*range(0, (width - 1) * LANES, LANES), builder.sub(own[-2], I64(LANES))]
+                    with _loop(builder, done, stop, height) as first:
+                        _emit_tile(
+                            builder, own, first, height, offsets if width > 1 else [0], None if width else own[-2]
+                        )
                 done = stop
 
 
@@ -155,20 +165,24 @@ def fetching_product(
     rows: int, columns: int, depth: int,
     ahead: Floats, wanted: int,
 ) -> None:  # fmt: skip
-    """`product`, which meanwhile draws the `wanted` floats at `ahead` into the cache. Any address will do.
+    """Compute `product`, and meanwhile prefetch the `wanted` floats at `ahead`, which need not be a valid address.
 
-    A long tape outgrows the caches. Fetched in a burst, it stalls the processor; spread over a product, it does not.
+    A long tape outgrows the caches. Prefetches in a burst would stall the processor, so they are spread over a product.
     """
     turns = rows * depth * ((columns + PANEL - 1) // PANEL)
     pace = (4 * wanted + turns - 1) // turns if wanted and turns else 0  # bytes for each row and k of a panel
-    j = 0
-    while j < columns:
-        left = columns - j
-        count = left if left <= PANEL else PANEL if left >= PANEL + LANES else PANEL - LANES  # leave a whole vector
-        right = b + j * b_column
-        _panel((out + j, out_row, base + j, base_row, a, a_row, a_step, right, b_step, ahead, pace, rows, count, depth))
-        ahead += rows * depth * pace >> 2
-        j += count
+    band = _BAND if b_column == 1 and depth * b_step > _WHOLE else max(depth, 1)
+    k = 0
+    while k == 0 or k < depth:
+        j, part, a_part = 0, min(band, depth - k), a + k * a_step
+        while j < columns:
+            left = columns - j
+            count = left if left <= PANEL else PANEL if left >= PANEL + LANES else PANEL - LANES  # leave a whole vector
+            factors = a_part, a_row, a_step, b + (k * b_step + j * b_column), b_step
+            _panel((out + j, out_row, base + j, base_row, *factors, ahead, pace, rows, count, part))
+            ahead += rows * part * pace >> 2
+            j += count
+        base, base_row, k = out, out_row, k + band
 
 
 def _unzip(builder: Any, vectors: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -179,7 +193,7 @@ def _unzip(builder: Any, vectors: list[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _weight_rows(builder: Any, weight: Any, rows: Any, stride: Any) -> list[Any]:
-    """`LANES` rows, the last one standing in for those that are missing."""
+    """The addresses of `LANES` rows. If there are fewer `rows`, the last one is repeated."""
     last = builder.sub(rows, I64(1))
     indices = [builder.select(builder.icmp_signed("<", I64(i), rows), I64(i), last) for i in range(LANES)]
     return [_at(builder, weight, (index, stride)) for index in indices]
@@ -230,7 +244,7 @@ def _transpose(typing: Any, out: Any, weight: Any, rows: Any, stride: Any, count
 
 @inlined
 def packed_size(columns: int, depth: int) -> int:
-    """The floats that `pack` writes."""
+    """How many floats `pack` writes."""
     return (columns + PANEL - 1) // PANEL * PANEL * padded(depth)
 
 

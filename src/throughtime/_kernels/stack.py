@@ -1,7 +1,8 @@
 """How a stack of layers, and its tape, lie in memory. For compiled code.
 
-The tape is ``[steps, batch, tape_width]``. A row holds a start flag, a real flag, and for each layer: its input, its
-dropout noise (not for the first layer), the entering ``h``, for an LSTM the entering ``c``, and four gates.
+The tape is ``[steps, batch, tape_width]``. A row begins with two flags: whether a sequence starts here, and whether
+the step is real rather than padding. Then it holds for each layer: its input, its dropout noise (not for the first
+layer), the entering ``h``, for an LSTM the entering ``c``, and four gates.
 """
 
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ def gate_rows(stack: Stack) -> int:
 
 @inlined
 def state_side(stack: Stack) -> int:
-    """Where, in a row of gates, those begin that ``w_hh`` feeds: an LSTM adds both sides, a GRU keeps them apart."""
+    """Where ``h @ w_hh.T`` goes in a row of gates. An LSTM adds it to the input's product; a GRU keeps it apart."""
     return 0 if stack.lstm else 3 * stack.hidden
 
 

@@ -16,9 +16,10 @@ CLAIMED, DONE, TASKS, HEADER = range(4)
 
 
 def _find_openmp() -> Any:
-    """The way into the OpenMP runtime that the process has loaded, if any.
+    """Return ``GOMP_parallel`` of the OpenMP runtime that the process has loaded, or None.
 
-    Its threads spin for milliseconds after each parallel region. Threads of our own would share cores with them.
+    That runtime's threads spin for milliseconds after each parallel region, so threads of our own would have to share
+    cores with them.
     """
     try:
         parallel = ctypes.CDLL(None).GOMP_parallel
@@ -79,7 +80,7 @@ def _run_on_new_threads(run_here: Callable[[int], None], address: int, count: in
 
 @routine
 def run_inside(call: Any, entry: int, openmp: int, team: int) -> bool:
-    """`Entry.run` for compiled code, given its address and `OPENMP`. False if there was no memory."""
+    """`Entry.run` for compiled code, given its address and `OPENMP`. Return False if there was no memory."""
     call[CLAIMED] = call[DONE] = 0
     if call[TASKS] > 1 and team and openmp:
         invoke(openmp, (entry, address_of(call), team, 0))

@@ -200,7 +200,7 @@ def fill(out: Floats, value: float, count: int) -> None:
 
 @inlined
 def copy(out: Floats, source: Floats, count: int) -> None:
-    """Between places that do not overlap. The last vector steps back to be whole: that is faster than a mask."""
+    """Copy between places that do not overlap. The last vector is moved back to be whole, as a mask is slower."""
     for j in range(0, count - LANES, LANES):
         store(out + j, load(source + j))
     last = max(0, count - LANES)
@@ -210,12 +210,22 @@ def copy(out: Floats, source: Floats, count: int) -> None:
 @inlined
 def stream(out: Floats, source: Floats, count: int) -> None:
     """`copy` to memory that is in no cache and is not needed soon: its lines are written without being read first."""
+    stream_part(out, source, count, 0, count + 15 & -16, True)
+
+
+@inlined
+def stream_part(out: Floats, source: Floats, count: int, part: int, size: int, ends: bool) -> None:
+    """Do one part of `stream`'s work. Each part has `size` floats, a multiple of 16.
+
+    One of the parts must also copy the `ends`, which do not fill a cache line.
+    """
     first = min(count, (-address_of(out) & 63) >> 2)
     last = first + ((count - first) & -16)
-    copy(out, source, first)
-    for j in range(first, last, LANES):
+    for j in range(first + part * size, min(first + (part + 1) * size, last), LANES):
         _store_past_cache(out + j, load(source + j))
-    copy(out + last, source + last, count - last)
+    if ends:
+        copy(out, source, first)
+        copy(out + last, source + last, count - last)
 
 
 @inlined
