@@ -127,7 +127,7 @@ def plot(errors, seconds, path):
         left.plot(pd.Series(error.numpy()).rolling(span, min_periods=span // 2).mean(), label=name, **style)
     left.set(xlabel="step", ylabel="squared error, moving mean", yscale="log")
     left.legend()
-    right.bar(list(seconds), [each * 1e6 for each in seconds.values()], color=("C0", "C1"))
+    right.bar(list(seconds), [each * 1e6 for each in seconds.values()], color=["C0", "C1"])
     right.set(ylabel="µs for a step and its update")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
