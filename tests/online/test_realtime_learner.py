@@ -215,7 +215,7 @@ def test_the_memory_limit(backend):
         ours.predict(x)
     assert ours.steps == 0 and torch.equal(weights(*modules), before)
     assert learner(*modules, backend, memory=69120).learn(x, y).isfinite().all()
-    with pytest.raises(ValueError, match=r"bounds the derivative of tt\.RealTime"):
+    with pytest.raises(ValueError, match=r"limits the derivative of tt\.RealTime"):
         tt.OnlineLearner(*modules, window=3, memory="1MB")
 
 

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C while several things change together."""
+"""Delays Ctrl-C while several things must change together."""
 
 import signal
 import threading
@@ -9,7 +9,7 @@ from typing import Any
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A block after which, rather than in which, the handler of SIGINT runs."""
+    """If SIGINT arrives inside this block, its handler runs when the block ends."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield

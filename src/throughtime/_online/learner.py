@@ -1,4 +1,4 @@
-"""The public face of online learning: checks the arguments, and picks the loop that runs them."""
+"""`OnlineLearner`: it checks the arguments of each call, and chooses between the compiled and the ordinary loop."""
 
 import math
 import threading
@@ -30,6 +30,7 @@ from .losses import Loss, check_loss
 from .ordinary import OrdinaryLoop
 from .recipe import DEFAULT_LR, LABELLED, OVERFLOWS, SKIPPED, STEPS, UPDATES, Loop, Recipe, Stream, make_optimizer
 
+# The arguments that cannot be set later, each with the advice for a user who tries.
 _FIXED = {
     "lr": 'Set learner.optimizer.param_groups[0]["lr"], or use a scheduler.',
     **dict.fromkeys(
@@ -40,47 +41,50 @@ _FIXED = {
 
 
 class OnlineLearner:
-    """Learns from a stream as it goes by: at each step it predicts, then updates, with a gradient over `window` steps.
-
-    The result is that of a loop over ``Stateful(layers, window=Sliding(window))`` with the same torch optimizer. The
-    modules that you pass hold the weights, and what you do to them between calls is seen; ``.grad`` is left alone.
-
-    Stock layers and cells with ``compile=True``, in float32 on the CPU, with an ``nn.Linear`` head, a named loss and
-    one of the four named optimizers, run in one compiled loop. Anything else runs an ordinary loop, at the speed of
-    PyTorch code.
-
-    A row whose input has a NaN or inf is passed over: it predicts NaN, keeps its state, and counts in `skipped`. A NaN
-    or inf label is left out of the loss. Calls may come from several threads. After Ctrl-C or an error the learner
-    stands at the end of a whole step, which `steps` tells.
-
-    Args:
-        layers: One layer or a list, as for `Stateful`.
-        head: A module from one step's output, ``[batch, ...]``, to the prediction.
-        window: How many steps each gradient goes back through, its own included. An update's cost grows with it.
-            With `RealTime` it goes back to the start of the sequence, at a fixed cost.
-        lr: The learning rate. To change it later, use `optimizer`.
-        optimizer: ``"adam"``, ``"adamw"``, ``"rmsprop"`` or ``"sgd"``; the class of a torch optimizer; or one that you
-            have built, for other options or to train only some weights.
-        loss: ``"mse"``, ``"l1"``, ``"huber"``, ``"bce"`` (on logits) or ``"cross_entropy"`` (on logits and class
-            indices), averaged over a step's labels; or a function of the predictions and labels of the labelled rows.
-        clip: A bound on the norm of each update's whole gradient.
-        max_delay: How many predicted steps may wait for their labels. Each keeps its activations.
-        batch_first: Whether tensors have the batch first. None follows the layers' own flag.
-        batched: As for `Stateful`. Labels have a batch axis if the inputs of the last call had one.
-        backend: As for `Stateful`. ``"torch"`` also turns off the compiled loop.
-        memory: For `RealTime`, a bound on its derivative and the room to update it, in place of the default limit.
+    """Trains a recurrent model on a stream, with one prediction and one update of the weights at every step.
 
     Example:
         >>> learner = tt.OnlineLearner(nn.LSTM(1, 16), nn.Linear(16, 1), window=10, lr=0.01)
-        >>> x = torch.randn(3000, 1, 1)
+        >>> x = torch.randn(3000, 1, 1)  # [time, batch, features]
         >>> y = x.roll(2, 0)
         >>> errors = (learner.learn(x, y) - y).square()
         >>> bool(errors[-500:].mean() < 0.2)
         True
-        >>> prediction = learner.predict(x[:3])
+        >>> prediction = learner.predict(x[:3])  # when the labels come later
         >>> learner.update(y[:1])
         >>> learner.pending
         2
+
+    Each step is predicted before its label is used, and its gradient goes back through the last `window` steps. The
+    result is that of a training loop over ``Stateful(layers, window=Sliding(window))`` with the same torch optimizer.
+    The modules that you pass are updated in place, and you may change them between calls. Their ``.grad`` is not used.
+
+    The whole loop runs in compiled code if the layers are built-in ones (``nn.LSTM``, ``nn.GRU``, ``nn.RNN``) or cells
+    with ``compile=True``, in float32 on the CPU, the head is an ``nn.Linear``, and the loss and the optimizer are among
+    those named below. Anything else runs in an ordinary PyTorch loop. `compiled` tells you which was used.
+
+    If the input of a row of the batch contains NaN or inf, that row skips the step: it predicts NaN, keeps its state,
+    and is counted in `skipped`. A label that is NaN or inf is left out of the loss. You may call the methods from
+    several threads. Ctrl-C or an error never leaves a step half done, and `steps` says how many were completed.
+
+    Args:
+        layers: One recurrent layer or a list of layers, as for `Stateful`.
+        head: A module that turns the layers' output for one step, ``[batch, ...]``, into the prediction.
+        window: How many steps each gradient goes back through, counting its own step. A longer window makes each update
+            slower. With `RealTime` the gradient goes back to the sequence start, at a cost that does not grow.
+        lr: The learning rate. To change it later, set it on the `optimizer` attribute.
+        optimizer: ``"adam"``, ``"adamw"``, ``"rmsprop"`` or ``"sgd"``, or the class of a torch optimizer. To set other
+            options, or to train only some weights, pass an optimizer that you have built.
+        loss: ``"mse"``, ``"l1"``, ``"huber"``, ``"bce"`` (on logits) or ``"cross_entropy"`` (on logits and class
+            indices), which is averaged over the labels of a step. It may also be a function, which gets one step's
+            predictions and labels for the rows that have a label.
+        clip: The largest norm that the gradient of an update may have, as in ``clip_grad_norm_``.
+        max_delay: How many predicted steps may wait for their labels. Each of them keeps its activations in memory.
+        batch_first: Whether tensors are ``[batch, time, ...]``. By default this follows the layers' own flag.
+        batched: Whether inputs have a batch axis, as for `Stateful`. Labels have one if the last input had one.
+        backend: As for `Stateful`. ``"torch"`` also turns off the compiled loop.
+        memory: Only for `RealTime`: a memory limit for its derivative and for the working memory that updates it. It
+            replaces the default limit of 1 GiB for the derivative.
     """
 
     batched: bool | None = None
@@ -113,7 +117,10 @@ class OnlineLearner:
         window = window if isinstance(window, RealTime) else parse_count("window", window)
         self.max_delay, bound = parse_count("max_delay", max_delay), parse_memory(memory)
         if bound is not None and not isinstance(window, RealTime):
-            raise ValueError(f"memory= bounds the derivative of tt.RealTime(). A window of {window} has none: drop it.")
+            raise ValueError(
+                f"memory= limits the derivative of tt.RealTime(), but window={window} carries no derivative. "
+                "Remove memory=."
+            )
         self.layers, self.head, self.batch_first = layers, head, layout_of(modules, batch_first)
         self.batched = batched
         made = make_optimizer(optimizer, list(nn.ModuleList([*modules, head]).parameters()), float(lr))
@@ -122,14 +129,17 @@ class OnlineLearner:
         self._recipe.follow_weights()
         layer = self._recipe.layer()
         if layer.bidirectional or not layer.stateful:
-            raise ValueError("OnlineLearner needs a recurrent layer, and none that is bidirectional: those read ahead.")
+            raise ValueError(
+                "OnlineLearner needs a recurrent layer, and no layer may be bidirectional, because such a layer reads "
+                "steps that have not come yet."
+            )
         self._loop: Loop | Stream = Stream([0] * 5)
         self._fingerprint: Fingerprint | None = None
         self._lock = threading.RLock()
 
     @property
     def optimizer(self) -> Optimizer:
-        """The torch optimizer, which both loops obey: set its learning rate, or give it to a scheduler."""
+        """The torch optimizer. Between calls you may change its learning rate, or give it to a scheduler."""
         return self._recipe.optimizer
 
     @property
@@ -139,23 +149,26 @@ class OnlineLearner:
 
     @property
     def pending(self) -> int:
-        """How many steps wait for a label."""
+        """How many predicted steps are waiting for their labels."""
         with self._lock:
             return self._loop.counts[STEPS] - self._loop.counts[LABELLED]
 
     @property
     def updates(self) -> int:
-        """How many times the weights have moved."""
+        """How many times the weights have been updated."""
         return self._loop.counts[UPDATES]
 
     @property
     def skipped(self) -> int:
-        """How many inputs, one for each step and row, were passed over: they or their state were not finite."""
+        """How many times a row of the batch has skipped a step, because its input or its new state was not finite."""
         return self._loop.counts[SKIPPED]
 
     @property
     def overflows(self) -> int:
-        """How often a squared norm was not finite: an update was dropped, or a row's carried derivative restarted."""
+        """How many updates were dropped because the squared norm of their gradient was not finite.
+
+        Under `RealTime` it also counts each time that a row's carried derivative overflowed and was set to zero.
+        """
         return self._loop.counts[OVERFLOWS]
 
     @property
@@ -165,12 +178,12 @@ class OnlineLearner:
 
     @eager
     def learn(self, x: Nest, y: Tensor, starts: Any = None) -> Tensor:
-        """Predict each step of `x`, and update from its label before the next. Returns the predictions.
+        """Predicts each step of `x`, and updates the weights from its label before the next. Returns the predictions.
 
         Args:
-            x: ``[time, batch, ...]``. The rows are separate streams that share the weights.
-            y: The labels, shaped as the predictions, or for ``"cross_entropy"`` without their last axis.
-            starts: A ``[time, batch]`` mask, true where a row starts a new sequence.
+            x: The input, ``[time, batch, ...]``. The rows of the batch are separate streams that share the weights.
+            y: The labels, shaped like the predictions. For ``"cross_entropy"`` they lack the last axis.
+            starts: A ``[time, batch]`` mask that is true where a row starts a new sequence.
         """
         x, starts, steps, batch, unbatched = self._inputs(x, starts)
         labels = self._labels(y, unbatched)
@@ -186,7 +199,7 @@ class OnlineLearner:
 
     @eager
     def predict(self, x: Nest, starts: Any = None) -> Tensor:
-        """Run the next steps, whose labels will come later through `update`. The arguments are as for `learn`."""
+        """Predicts the next steps, whose labels you will give to `update` later. The arguments are as for `learn`."""
         x, starts, steps, batch, unbatched = self._inputs(x, starts)
         with self._lock:
             counts = self._loop.counts
@@ -199,11 +212,13 @@ class OnlineLearner:
 
     @eager
     def update(self, y: Tensor) -> None:
-        """Label the oldest steps that wait, with one update for each.
+        """Gives labels to the oldest predicted steps that have none yet, and updates the weights once for each step.
 
-        A late label is compared with what the head, as it is now, makes of that step's stored output. The gradient goes
-        back through that step's window, with the stored activations and the current weights. Those grow stale: for
-        labels that come hundreds of steps late, serve from a `Stateful` and pass the old inputs to `learn`.
+        The loss compares a label with the current head's prediction from the layers' stored output for that step. The
+        gradient then goes back through that step's window, using the stored activations and the current weights.
+
+        Stored activations go out of date as the weights change. If labels come hundreds of steps late, predict with a
+        `Stateful` over the same modules instead, and pass the old inputs to `learn` when their labels arrive.
         """
         labels = self._labels(y, self._unbatched or self.batched is False)
         steps, batch, *_ = labels.shape
@@ -219,9 +234,9 @@ class OnlineLearner:
 
     @eager
     def generate(self, x_t: Nest, steps: int, feedback: Feedback | None = None) -> Tensor:
-        """Predict `steps` steps ahead, as `Stateful.generate` does, with each prediction as the next input.
+        """Predicts `steps` steps ahead, as `Stateful.generate` does, with each prediction as the next input.
 
-        It starts from the state after the last predicted step. Nothing is learned, and the stream stays as it is.
+        It starts from the state after the last predicted step. Nothing is learned, and the learner's state is kept.
         """
         recipe = self._recipe
         request = Request(x_t, steps, feedback, is_unbatched(recipe.modules, x_t, 1, self.batched), self.batch_first)
@@ -234,20 +249,29 @@ class OnlineLearner:
             return request.run(layer, state, masks, recipe.backend)
 
     def reset(self) -> None:
-        """Start new sequences: forget the state, the history and the steps that wait. Weights and moments stay."""
+        """Starts a new sequence in every row, and allows another batch size.
+
+        It forgets the layers' state, the stored activations and the steps that wait for a label. The weights and the
+        optimizer's state are kept.
+        """
         with self._lock:
             self._loop = Stream([self.steps, self.steps, self.updates, self.skipped, self.overflows])
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy of the weights, the optimizer's state, the layers' state, the history and the steps that wait.
+        """Returns a copy of everything that a learner needs in order to go on from here.
 
-        It is a flat dict of CPU tensors with a format version and a checksum, for ``torch.load(weights_only=True)``.
+        That is the weights, the optimizer's state, the layers' state, the stored activations and the steps that wait
+        for a label. It is a flat dict of CPU tensors with a format version and a checksum, and
+        ``torch.load(weights_only=True)`` can read it.
         """
         with self._lock:
             return saved.save(self._recipe, self._loop.export(), self._unbatched)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Go on from a `state_dict`. One that is damaged, newer or of another model is refused, and nothing changes."""
+        """Restores a `state_dict`.
+
+        If it is damaged, has a newer format or belongs to another model, this raises an error and changes nothing.
+        """
         with self._lock, torch.inference_mode(False):
             content = saved.read(self._recipe, state)
             with uninterrupted():
@@ -255,7 +279,7 @@ class OnlineLearner:
                 vars(self)["_unbatched"] = "unbatched" in content
 
     def _inputs(self, x: Nest, starts: Any) -> tuple[Nest, Tensor | None, int, int, bool]:
-        """Time first and with a batch axis; then the steps, the batch size, and whether that axis was added."""
+        """`x` and `starts` as ``[time, batch, ...]``, the two sizes, and whether a batch axis had to be added."""
         if type(x) is Tensor and starts is None and x.ndim > 2 and self.batched is not False and x.numel():
             x = x.transpose(0, 1) if self.batch_first else x  # the usual case, which needs none of the checks below
             steps, batch, *_ = x.shape
@@ -266,6 +290,7 @@ class OnlineLearner:
         return x, masks_of(starts, None, steps, batch, self.batch_first).starts, steps, batch, unbatched
 
     def _labels(self, y: Any, unbatched: bool) -> Tensor:
+        """`y` as a tensor of ``[time, batch, ...]``."""
         labels = as_tensors(y)
         if unbatched and isinstance(labels, Tensor) and labels.ndim:
             return labels.unsqueeze(1)
@@ -278,12 +303,13 @@ class OnlineLearner:
     def _predictions(
         self, x: Nest, starts: Tensor | None, labels: Tensor | None, steps: int, batch: int, unbatched: bool
     ) -> Tensor:
+        """Run the steps, and return their predictions in the layout of the user's input."""
         before = self._loop
         try:
             predictions = self._ready(batch, x, labels is not None).run(x, starts, labels, steps)
         except Exception:
             if before.batch is None and self.steps == before.counts[STEPS]:
-                self._loop = before  # a refused first call does not fix the batch size
+                self._loop = before  # a first call that fails does not fix the batch size
             raise
         assert predictions is not None
         vars(self)["_unbatched"] = unbatched

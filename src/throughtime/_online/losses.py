@@ -1,4 +1,4 @@
-"""The losses that have a name, the labels that they take, and leaving out the labels that are missing."""
+"""The losses of `OnlineLearner`: checks of their labels, and their mean over the labels that are not missing."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -28,7 +28,7 @@ def check_loss(loss: Loss) -> None:
 
 
 def check_labels(loss: Loss, labels: Tensor, outputs: Sequence[int]) -> None:
-    """`outputs` is the shape of one row's prediction. A function of the user's may take any labels."""
+    """Check the labels for a named loss. `outputs` is the shape of one row's prediction."""
     if not isinstance(loss, str):
         return
     wanted = tuple(outputs[:-1] if loss == "cross_entropy" else outputs)
@@ -50,11 +50,14 @@ def check_labels(loss: Loss, labels: Tensor, outputs: Sequence[int]) -> None:
 
 
 class Labels:
-    """The labels of one call, ``[steps, batch, ...]``. They go to the device once, and which are there is read once."""
+    """The labels of one call of the ordinary loop, ``[steps, batch, ...]``.
+
+    They are moved to the device and searched for missing values once, so that no single step waits for the device.
+    """
 
     def __init__(self, loss: Loss, given: Tensor) -> None:
         self.loss, self.given = loss, given.detach()
-        self._form: tuple[torch.dtype, torch.device] | None = None
+        self._target: tuple[torch.dtype, torch.device] | None = None
 
     def _prepare(self, dtype: torch.dtype, device: torch.device) -> None:
         labels = self.given
@@ -66,17 +69,17 @@ class Labels:
             present = labels.isfinite()
         else:
             present = labels.isfinite().reshape(*labels.shape[:2], -1).all(2)
-        self._values, self._present, self._form = upload(labels, device), present.cpu(), (dtype, device)
+        self._values, self._present, self._target = upload(labels, device), present.cpu(), (dtype, device)
 
     def mean_loss(self, step: int, rows: Tensor, predictions: Tensor) -> Tensor | None:
-        """Over the labels that are there, for the predictions of the `rows` of one step. None if there are none."""
-        form = torch.promote_types(predictions.dtype, torch.float32), predictions.device
-        if form != self._form:
-            self._prepare(*form)
+        """The mean loss of one step, whose `predictions` are for the mask `rows`. None if all labels are missing."""
+        target = torch.promote_types(predictions.dtype, torch.float32), predictions.device
+        if target != self._target:
+            self._prepare(*target)
         present = self._present[step][rows]
         if not present.any():
             return None
         labels, predictions = masked(masked(self._values[step], rows), present), masked(predictions, present)
         if isinstance(self.loss, str):
-            return NAMED[self.loss](predictions if self.loss == "cross_entropy" else predictions.to(form[0]), labels)
+            return NAMED[self.loss](predictions if self.loss == "cross_entropy" else predictions.to(target[0]), labels)
         return self.loss(predictions, labels).mean()

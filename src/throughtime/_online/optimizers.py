@@ -1,4 +1,7 @@
-"""Torch's optimizers as the compiled loop runs them: in place on their own state, so that either loop can go on."""
+"""Translates the settings of torch's optimizers for the compiled loop.
+
+That loop updates the optimizer's own state in place, so the ordinary loop can take over from it at any step.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +14,7 @@ _UNSUPPORTED = ("amsgrad", "maximize", "nesterov", "dampening", "centered", "dif
 
 
 class Rule(NamedTuple):
-    """The names of a weight's state, and then the numbers of the kernels' `Slot`."""
+    """How to update a weight: the keys of its moments in the optimizer's state, then the kernel's `Slot` settings."""
 
     mean: str | None
     square: str | None
@@ -26,12 +29,12 @@ class Rule(NamedTuple):
 
 
 def rule_of(optimizer: Optimizer, group: dict[str, Any]) -> Rule | None:
-    """For an optimizer of one of the `KINDS`. None if the kernels lack one of the group's options."""
+    """The rule for a parameter group of one of the `KINDS`, or None if the kernel lacks one of its options."""
     kind = type(optimizer)
     if any(group.get(name) for name in _UNSUPPORTED):
         return None
     if any(isinstance(value, Tensor) for value in (*group.values(), *group.get("betas", ()))):
-        return None  # it could change unseen
+        return None  # a setting that is a tensor could be changed in place, unnoticed
     lr, decay = group["lr"], group["weight_decay"]
     if kind is torch.optim.SGD:
         return Rule("momentum_buffer" if group["momentum"] else None, None, False, lr, decay, keep=group["momentum"])
@@ -44,7 +47,7 @@ def rule_of(optimizer: Optimizer, group: dict[str, Any]) -> Rule | None:
 
 
 def state_of(optimizer: Optimizer, weight: Tensor, rule: Rule) -> list[Tensor | None]:
-    """The weight's mean, square and step, made as torch would make them if they are not there yet."""
+    """The weight's first moment, second moment and step count. Missing ones are created as torch would create them."""
     names = rule.mean, rule.square, "step" if rule.square else None
     for name in filter(None, names):
         if optimizer.state[weight].get(name) is None:

@@ -1,6 +1,7 @@
-"""The loop for any layers, head, loss and optimizer: what a `Stateful` with the same window does, step by step.
+"""The ordinary loop of `OnlineLearner`, which runs any layers, head, loss and optimizer in PyTorch.
 
-It holds the trace itself, because a late label needs the window of an earlier step than the last.
+It does what a training loop over a `Stateful` with the same window does. But it holds the trace itself, because a late
+label needs the window that ends at an earlier step than the latest.
 """
 
 from array import array
@@ -29,11 +30,11 @@ class _Step(NamedTuple):
 
     when: int
     features: Nest  # [1, batch, ...]
-    real: Tensor  # [batch]
+    real: Tensor  # [batch]: the rows that were usable
 
 
 class _Outcome(NamedTuple):
-    """A step that has been worked out, and has changed nothing yet."""
+    """The results of a step, before any of them is applied to the loop or to the weights."""
 
     step: _Step | None
     state: States
@@ -50,21 +51,21 @@ class OrdinaryLoop:
 
     def __init__(self, recipe: Recipe, stream: Stream, batch: int) -> None:
         self.recipe, self.batch, self.counts = recipe, batch, array("q", stream.counts)
-        self.core, self.top = self.recipe.split()
-        self.signature, device = self.core.signature(), self.core.device
+        self.recurrent, self.top = self.recipe.split()
+        self.signature, device = self.recurrent.signature(), self.recurrent.device
         self.state: States = moved(stream.state, device) or [None] * len(recipe.modules)
         self.fresh = torch.ones(batch, dtype=torch.bool, device="cpu") if stream.fresh is None else stream.fresh
-        self.trace = None if stream.history is None else self.core.adopt(stream.history, False)
+        self.trace = None if stream.history is None else self.recurrent.adopt(stream.history, False)
         self.waiting: deque[_Step] = deque()
         if stream.when is not None and stream.real is not None:
             features = single_steps(moved(stream.features, device))
             self.waiting.extend(map(_Step, stream.when.tolist(), features, stream.real))
-        self.blank: Tensor | None = None  # one step's predictions, all NaN
+        self.all_nan: Tensor | None = None  # shaped like one step's predictions, once that shape is known
 
     def refresh(self) -> bool:
-        """Take the layers as they are now. False if the trace no longer fits them."""
-        self.core, self.top = self.recipe.split()
-        return self.core.signature() == self.signature
+        """Rebuild the layers from the modules as they are now. Returns False if the trace no longer fits them."""
+        self.recurrent, self.top = self.recipe.split()
+        return self.recurrent.signature() == self.signature
 
     def export(self) -> Stream:
         history = None if self.trace is None else self.trace.export()
@@ -79,30 +80,31 @@ class OrdinaryLoop:
         )
 
     def run(self, x: Nest, starts: Tensor | None, labels: Tensor | None, steps: int) -> Tensor | None:
-        # Autocast would keep its casts of the weights from the first step on.
+        # With its cache, autocast would go on using its casts of the weights from the first step.
         with torch.inference_mode(False), torch.enable_grad(), autocast_uncached():
             x, predictions = detached(x), None
+            # The labels' shape can only be checked once that of a prediction is known. Until then they are `unchecked`.
             unchecked = labels = None if labels is None else labels.detach()
             given = None if labels is None else Labels(self.recipe.loss, labels)
             usable = None if x is None else _finite_rows(x)
-            if x is None and labels is not None and self.blank is not None:
-                check_labels(self.recipe.loss, labels, self.blank.shape[1:])
+            if x is None and labels is not None and self.all_nan is not None:
+                check_labels(self.recipe.loss, labels, self.all_nan.shape[1:])
                 unchecked = None
             for t in range(steps):
-                x_t = tree_map(lambda leaf, t=t: upload(leaf[t : t + 1], self.core.device or leaf.device), x)
+                x_t = tree_map(lambda leaf, t=t: upload(leaf[t : t + 1], self.recurrent.device or leaf.device), x)
                 fresh = self.fresh if starts is None else self.fresh | starts[t]
                 prediction = self._step(x_t, None if usable is None else usable[t].clone(), fresh, given, t, unchecked)
                 if prediction is not None:
                     if predictions is None:
                         predictions = prediction.new_empty(steps, *prediction.shape)
                     predictions[t] = prediction
-                unchecked = unchecked if self.blank is None else None
+                unchecked = unchecked if self.all_nan is None else None
             return predictions
 
     def _step(
         self, x: Nest, real: Tensor | None, fresh: Tensor, labels: Labels | None, t: int, unchecked: Tensor | None
     ) -> Tensor | None:
-        """Work out a whole step, and only then change anything. `real` are the rows whose input is finite."""
+        """Compute a whole step, and only then apply it. `real` marks the rows whose input is finite."""
         counts, later = array("q", self.counts), 0
         found = _Outcome(None, self.state, self.trace)
         if real is not None:
@@ -113,7 +115,7 @@ class OrdinaryLoop:
         else:
             if self.waiting and self.waiting[0].when == counts[LABELLED]:
                 found, later = found._replace(step=self.waiting[0]), len(self.waiting) - 1
-            found = self._learned(found, later, labels, t, unchecked)
+            found = self._with_gradients(found, later, labels, t, unchecked)
         step, state, trace, output, gradients, norm = found
         if labels is not None:
             counts[LABELLED] += 1
@@ -130,26 +132,26 @@ class OrdinaryLoop:
             elif step is not None and x is None:
                 self.waiting.popleft()
             self.counts, self.state, self.trace, self.fresh = counts, state, trace, fresh
-        if x is None or self.blank is None:
+        if x is None or self.all_nan is None:
             return None
         if step is None or output is None:
-            return self.blank
+            return self.all_nan
         if step.real.all():
             return output.detach()
-        return self.blank.index_copy(0, upload(step.real.nonzero()[:, 0], output.device), output.detach())
+        return self.all_nan.index_copy(0, upload(step.real.nonzero()[:, 0], output.device), output.detach())
 
     def _advance(
         self, x: Nest, real: Tensor, fresh: Tensor, labels: Labels | None, t: int, unchecked: Tensor | None
     ) -> tuple[Tensor, _Outcome]:
-        """The usable rows, and their step. It is taken again without any row whose state or output is not finite."""
+        """Run a new step, and return its usable rows too. If a row's results are not finite, repeat it without it."""
         while real.any():
             found, spoiled = self._record(x, real, fresh)
             assert found.step is not None
-            # To wait for a device once and not twice, go on in hope, and read the rows with the gradient's norm.
-            hopeful = labels is not None and not spoiled.is_cpu and self._head_can_run_again()
-            if hopeful:
-                harmless = tree_map(_finite, found.step.features)
-                found = self._learned(
+            # To wait for a GPU once and not twice, assume that no row is spoiled, and check that with the gradient.
+            optimistic = labels is not None and not spoiled.is_cpu and self._head_can_run_again()
+            if optimistic:
+                harmless = tree_map(_ones_for_non_finite, found.step.features)
+                found = self._with_gradients(
                     found._replace(step=found.step._replace(features=harmless)), 0, labels, t, unchecked
                 )
                 if found.norm is not None:
@@ -157,37 +159,37 @@ class OrdinaryLoop:
                     found, spoiled = found._replace(norm=both[0]), both[1:] != 0
             spoiled = real & spoiled.cpu()
             if not spoiled.any():
-                return real, found if hopeful else self._learned(found, 0, labels, t, unchecked)
+                return real, found if optimistic else self._with_gradients(found, 0, labels, t, unchecked)
             real = real & ~spoiled
-        if self.blank is None:
-            self._probe(x)
-        return real, self._learned(_Outcome(None, self.state, self.trace), 0, labels, t, unchecked)
+        if self.all_nan is None:
+            self._find_prediction_shape(x)
+        return real, self._with_gradients(_Outcome(None, self.state, self.trace), 0, labels, t, unchecked)
 
     def _head_can_run_again(self) -> bool:
-        """Buffers, such as running statistics, would keep the mark of a step that is dropped."""
+        """False if the head has buffers, such as running statistics, which a discarded step would have changed."""
         modules = [self.recipe.head, *(() if self.top is None else self.top.modules)]
         return not any(
             part.training and next(part.buffers(False), None) is not None for part in parts_of(modules).modules
         )
 
     def _record(self, x: Nest, real: Tensor, fresh: Tensor) -> tuple[_Outcome, Tensor]:
-        """The step of the rows `real`, and, on their device, the rows that it has spoiled."""
-        core, count = self.core, len(self.core.modules)
+        """Record a step of the rows `real`. Also returns, on their device, the *spoiled* rows: those not finite."""
+        layer, count = self.recurrent, len(self.recurrent.modules)
         masks = Masks((fresh & real)[None], real[None])[0:1]
         if not masks.blank:
-            core.check_pieces(masks, False)
-        state = self.state[:count] if core.owns_state else copied(self.state[:count])
+            layer.check_pieces(masks, False)
+        state = self.state[:count] if layer.owns_state else copied(self.state[:count])
         keep = 1 if self.trace is None else self.trace.steps + 1
-        y, state, trace = core.record(x, state, masks, self.trace, keep, sliding=True)
-        # An infinite state may be meant, as with a running maximum that starts from -inf.
+        y, state, trace = layer.record(x, state, masks, self.trace, keep, sliding=True)
+        # An infinite state may be intended, as with a running maximum that starts from -inf.
         flags = [
-            (leaf.isnan(), dim) for leaf, dim in zip(leaves(state), axes_of(list(core.batch_dims), state), strict=True)
+            (leaf.isnan(), dim) for leaf, dim in zip(leaves(state), axes_of(list(layer.batch_dims), state), strict=True)
         ]
-        spoiled = self._rows([*flags, *((~leaf.isfinite(), 1) for leaf in leaves(y))])
-        state = [*(state if core.owns_state else copied(state)), *self.state[count:]]
+        spoiled = self._flagged_rows([*flags, *((~leaf.isfinite(), 1) for leaf in leaves(y))])
+        state = [*(state if layer.owns_state else copied(state)), *self.state[count:]]
         return _Outcome(_Step(self.counts[STEPS], detached(y), real), state, trace), spoiled
 
-    def _rows(self, flags: Sequence[tuple[Tensor, int | None]]) -> Tensor:
+    def _flagged_rows(self, flags: Sequence[tuple[Tensor, int | None]]) -> Tensor:
         """The rows in which any of the flags, each with its batch axis, is set."""
         rows = torch.zeros(self.batch, dtype=torch.bool, device=flags[-1][0].device)
         for flag, dim in flags:
@@ -197,17 +199,17 @@ class OrdinaryLoop:
                 rows |= flag.any().to(rows.device)
         return rows
 
-    def _learned(
+    def _with_gradients(
         self, found: _Outcome, later: int, labels: Labels | None, t: int, unchecked: Tensor | None
     ) -> _Outcome:
-        """With the prediction of its step, which `later` ones follow in the trace, and the gradients of its loss."""
+        """Add to `found` its step's prediction and gradients. In the trace, `later` steps follow that step."""
         step, trace, output = found.step, found.trace, None
         if step is not None and trace is not None:
             features = step.features if labels is None else self._attached(step, trace.before(later))
             with torch.set_grad_enabled(labels is not None):
                 output = self._head(features, step.real)
-        if unchecked is not None and self.blank is not None:
-            check_labels(self.recipe.loss, unchecked, self.blank.shape[1:])
+        if unchecked is not None and self.all_nan is not None:
+            check_labels(self.recipe.loss, unchecked, self.all_nan.shape[1:])
         loss = None if labels is None or step is None or output is None else labels.mean_loss(t, step.real, output)
         if loss is None or not (weights := self.recipe.trained()):
             return found._replace(output=output)
@@ -218,10 +220,12 @@ class OrdinaryLoop:
         )
         return found._replace(output=output, gradients=list(zip(weights, gradients, strict=True)), norm=norm)
 
-    def _probe(self, x: Nest) -> None:
-        """Learn the shape of a prediction when no usable input has come yet."""
+    def _find_prediction_shape(self, x: Nest) -> None:
+        """Run the model on zeros, for a step that must predict NaN before any usable input has come."""
         with torch.no_grad():
-            features = self.core.run(tree_map(torch.zeros_like, x), [None] * len(self.core.modules), Masks())[0]
+            features = self.recurrent.run(tree_map(torch.zeros_like, x), [None] * len(self.recurrent.modules), Masks())[
+                0
+            ]
             self._head(features, torch.ones_like(self.fresh))
 
     def _head(self, features: Nest, real: Tensor) -> Tensor:
@@ -233,18 +237,18 @@ class OrdinaryLoop:
         rows = len(leaves(features)[0][0])
         if not isinstance(output, Tensor) or not output.is_floating_point() or output.shape[:1] != (rows,):
             raise ValueError(f"head must return one floating tensor of [{rows} rows, ...], not {describe(output)}.")
-        if self.blank is None or (self.blank.shape[1:], self.blank.dtype) != (output.shape[1:], output.dtype):
-            self.blank = output.new_full((self.batch, *output.shape[1:]), torch.nan)
+        if self.all_nan is None or (self.all_nan.shape[1:], self.all_nan.dtype) != (output.shape[1:], output.dtype):
+            self.all_nan = output.new_full((self.batch, *output.shape[1:]), torch.nan)
         return output
 
     def _attached(self, step: _Step, trace: Trace) -> Nest:
-        """The step's features, with its window behind them."""
+        """The step's features as tensors whose backward pass goes through the step's window."""
         trace = trace if isinstance(trace, Carried) else trace.last(self.recipe.stored_steps)
         sources = trace.sources()
 
         def pull(dy: Cotangents) -> Cotangents:
             into = Gradients()
-            trace.pull(dy, [()] * len(self.core.modules), None, False, into)
+            trace.pull(dy, [()] * len(self.recurrent.modules), None, False, into)
             return into.of(sources)
 
         return refill(step.features, attach(leaves(step.features), sources, pull, "a window"))
@@ -252,6 +256,7 @@ class OrdinaryLoop:
     def _clipped(
         self, gradients: list[tuple[Tensor, Any]], norm: Tensor, counts: "array[int]"
     ) -> list[tuple[Tensor, Any]] | None:
+        """The clipped gradients, or None if the update must be dropped. Either outcome is added to `counts`."""
         if not norm.square().isfinite():  # its square would ruin Adam's second moment for good
             counts[OVERFLOWS] += 1
             return None
@@ -274,6 +279,7 @@ class OrdinaryLoop:
 
 
 def _kept(trace: Trace, steps: int, counts: "array[int]") -> Trace | None:
+    """Keep only the last `steps` steps' activations, and count the rows whose carried derivative overflows."""
     if not isinstance(trace, Carried):
         return trace.kept(steps) if steps else None
     trace = trace.kept(steps)
@@ -282,10 +288,10 @@ def _kept(trace: Trace, steps: int, counts: "array[int]") -> Trace | None:
 
 
 def _finite_rows(x: Nest) -> Tensor:
-    """``[steps, batch]``, on the host."""
+    """A ``[steps, batch]`` mask on the CPU. It is computed in chunks, so that a long input needs little memory."""
     flags = [[part.isfinite().unsqueeze(-1).flatten(2).all(2) for part in leaf.split(64)] for leaf in leaves(x)]
     return torch.stack([torch.cat(parts).cpu() for parts in flags]).all(0)
 
 
-def _finite(tensor: Tensor) -> Tensor:
+def _ones_for_non_finite(tensor: Tensor) -> Tensor:
     return torch.where(tensor.isfinite(), tensor, torch.ones_like(tensor))

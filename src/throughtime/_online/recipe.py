@@ -1,4 +1,4 @@
-"""What a learner is made of, and what the two loops that can run it have in common."""
+"""The settings of an `OnlineLearner`, its progress, and the interface of the two loops that can run it."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from .._nest import Nest
 from .._recurrence.windows.realtime import RealTime
 from .losses import Loss
 
-STEPS, LABELLED, UPDATES, SKIPPED, OVERFLOWS = range(5)  # a loop's `counts`, which the compiled one extends
+STEPS, LABELLED, UPDATES, SKIPPED, OVERFLOWS = range(5)  # indices into a loop's `counts`
 
 OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "sgd": "SGD"}
 DEFAULT_LR = 1e-3
@@ -22,6 +22,8 @@ DEFAULT_LR = 1e-3
 
 @dataclass(frozen=True)
 class Recipe:
+    """The modules and the settings that a learner was made with. Pickles name this class and its fields."""
+
     modules: list[nn.Module]
     head: nn.Module
     window: int | RealTime
@@ -30,13 +32,13 @@ class Recipe:
     clip: float | None
     backend: str
     named: dict[str, Tensor] = field(default_factory=dict)  # the weights as `follow_weights` last saw them
-    memory: int | None = None  # the bound on the derivative that `RealTime` carries
+    memory: int | None = None  # the memory limit for the derivative that `RealTime` carries
 
     def model(self) -> nn.Module:
         return nn.ModuleDict({"layers": nn.ModuleList(self.modules), "head": self.head})
 
     def follow_weights(self) -> None:
-        """Where a module has been given another `Parameter`, give it to the optimizer too, or it would never learn."""
+        """If the user has replaced a `Parameter`, replace it in the optimizer too, or it would never be trained."""
         now = dict(self.model().named_parameters())
         present = {id(weight) for weight in now.values()}
         gone = {id(old): now[name] for name, old in self.named.items() if name in now and id(old) not in present}
@@ -52,7 +54,7 @@ class Recipe:
         return build(self.modules, [None] * len(self.modules), self.backend, 1)
 
     def split(self) -> tuple[Layer, Layer | None]:
-        """The layers that record the history, and the stateless ones on top."""
+        """The layers up to the last recurrent one, and the stateless layers after it, which count as the head's."""
         if isinstance(self.window, RealTime):
             core, top = self.window.split(self.layer())
             assert core is not None
@@ -64,7 +66,7 @@ class Recipe:
 
     @property
     def stored_steps(self) -> int:
-        """How many steps a label goes back through by their activations. Before them, `RealTime` has its derivative."""
+        """Through how many steps' stored activations a gradient goes. `RealTime` has its derivative for the rest."""
         return 1 if isinstance(self.window, RealTime) else self.window
 
     def trained(self) -> list[Tensor]:
@@ -72,17 +74,18 @@ class Recipe:
 
 
 class Stream(NamedTuple):
-    """A loop's progress in plain tensors: how it is saved, and how it passes from one loop to the other.
+    """A loop's progress as plain tensors. In this form it is saved, and handed from one loop to the other.
 
-    Only steps with a usable row are recorded. The last three fields are about those of them that wait for a label.
+    A step is recorded only if some row of the batch was *usable*, which means that its input and new state were finite.
+    The last three fields describe the recorded steps that wait for a label.
     """
 
     counts: list[int]
     state: States | None = None
     fresh: Tensor | None = None  # [batch]: the rows that start a sequence at their next usable step
-    history: Nest = None  # an exported trace: the waiting steps and what their windows reach
+    history: Nest = None  # an exported trace of the waiting steps and of the earlier steps in their windows
     when: Tensor | None = None  # [waiting]: how many steps came before each
-    features: Nest = None  # [waiting, batch, ...]: what the recurrent layers put out
+    features: Nest = None  # [waiting, batch, ...]: the output of the recurrent layers
     real: Tensor | None = None  # [waiting, batch]: which rows were usable
 
     @property
@@ -98,18 +101,21 @@ class Stream(NamedTuple):
 
 
 class Loop(Protocol):
+    """What `OnlineLearner` asks of the compiled loop and of the ordinary one."""
+
     counts: "array[int]"
     batch: int
     compiled: bool
 
     def run(self, x: Nest, starts: Tensor | None, labels: Tensor | None, steps: int) -> Tensor | None:
-        """At each step predict, unless `x` is None, and then label the oldest waiting step, unless `labels` is."""
+        """At each step, predict if `x` is given, and then label the oldest waiting step if `labels` is given."""
 
     def export(self) -> Stream:
         """A copy of the progress."""
 
 
 def make_optimizer(optimizer: Any, weights: list[nn.Parameter], lr: float) -> Optimizer:
+    """The optimizer for the `optimizer` argument, which is a name, a class or an instance."""
     if isinstance(optimizer, Optimizer):
         if lr != DEFAULT_LR:
             raise ValueError(f"Got both lr={lr} and an optimizer that has its own. Drop lr=.")
@@ -124,5 +130,8 @@ def make_optimizer(optimizer: Any, weights: list[nn.Parameter], lr: float) -> Op
             f"optimizer must be one of {tuple(OPTIMIZERS)}, or a torch optimizer or its class, but got {optimizer!r}."
         )
     if isinstance(optimizer, torch.optim.LBFGS):
-        raise ValueError("LBFGS evaluates the loss many times an update, which a stream cannot do. Use another.")
+        raise ValueError(
+            "LBFGS evaluates the loss many times for one update, but OnlineLearner runs each step only once. "
+            "Use another optimizer."
+        )
     return optimizer

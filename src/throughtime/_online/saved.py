@@ -1,4 +1,4 @@
-"""A learner as flat tensors with a format version and a checksum."""
+"""The `state_dict` of an `OnlineLearner`: a flat dict of tensors with a format version and a checksum."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +11,11 @@ from .recipe import Recipe, Stream
 
 VERSION = 2  # version 1 had no histories of compiled steps
 _WHAT = "OnlineLearner state"
+_KEYS = {"described", "weights", "optimizer", "stream"}
 
 
 def _described(recipe: Recipe) -> dict[str, Any]:
-    """What must be the same for a saved state to fit."""
+    """Everything in which a learner must agree with the one that saved a state, for that state to load."""
     recipe.follow_weights()
     weights = recipe.model().state_dict(keep_vars=True)
     names = {id(each): name for name, each in weights.items()}
@@ -40,15 +41,10 @@ def save(recipe: Recipe, stream: Stream, unbatched: bool) -> dict[str, Tensor]:
 
 
 def read(recipe: Recipe, flat: Mapping[str, Tensor]) -> dict[str, Any]:
-    """What `save` gave, if it is whole and fits the recipe."""
+    """Decode what `save` returned. Raises an error if it is damaged or does not fit the recipe."""
     content = decode(flat, VERSION, f"saved {_WHAT}")
-    if not isinstance(content, dict) or content.keys() - {"unbatched"} != {
-        "described",
-        "weights",
-        "optimizer",
-        "stream",
-    }:
-        raise ValueError(f"This is not a saved {_WHAT}. A tt.snapshot goes to tt.restore.")
+    if not isinstance(content, dict) or content.keys() - {"unbatched"} != _KEYS:
+        raise ValueError(f"This is not a saved {_WHAT}. If it came from tt.snapshot, pass it to tt.restore.")
     ours, theirs = _described(recipe), content["described"]
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):
@@ -60,7 +56,7 @@ def read(recipe: Recipe, flat: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def load(recipe: Recipe, content: dict[str, Any]) -> Stream:
-    """Put the weights and the optimizer's state of what `read` gave in place."""
+    """Load the weights and the optimizer's state from the result of `read`, and return the rest."""
     model = recipe.model()
     weights = model.state_dict()  # it carries the modules' own versions
     weights.update(content["weights"])

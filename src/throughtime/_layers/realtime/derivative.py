@@ -1,4 +1,7 @@
-"""The derivative of each row's state with respect to the weights, and the two things that are done with it."""
+"""The derivative of each row's state with respect to the weights, which `RealTime` carries forward in time.
+
+`advanced` takes it through more steps, and `add_gradients` turns it into the gradients of the weights.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,9 +15,9 @@ from ..._compiler.units import Owners
 from .form import Form, precise, real_size, shaped_as
 from .jacobians import Jacobians
 
-LIMIT = 2**30  # bytes of a derivative, where no bound is given
-COPIES = 3  # the derivative before a call and after it, and room to work in
-_ROOM = 2**24  # bytes to work in that are too few to count, where no bound is given
+LIMIT = 2**30  # the most bytes that a derivative may have, if there is no memory=
+COPIES = 3  # memory= must hold the derivative before a call, the one after it, and as much working memory
+_ROOM = 2**24  # the bytes of working memory that may always be used, if there is no memory=
 
 
 class Share(NamedTuple):
@@ -25,7 +28,7 @@ class Share(NamedTuple):
     """
 
     weight: Tensor
-    place: int | None  # among the layer's weights, by which it is saved
+    place: int | None  # its index in `RealTimeLayer.weights`, which identifies it in a saved state
     owners: Owners | None
     values: Tensor | None  # None for zeros
 
@@ -33,6 +36,7 @@ class Share(NamedTuple):
         return form.batch, form.width if self.owners is None else len(self.owners.members), real_size(self.weight)
 
     def dense(self, width: int) -> "Share":
+        """The same derivative without `owners`, for a state of `width` elements."""
         if self.owners is None or self.values is None:
             return self._replace(owners=None)
         members, unit = self.owners
@@ -43,23 +47,25 @@ class Share(NamedTuple):
 
 
 def size_of(shares: Sequence[Share], form: Form) -> int:
-    """In bytes."""
+    """The size of the derivative in bytes."""
     return sum(torch.Size(share.shape(form)).numel() * precise(share.weight.dtype).itemsize for share in shares)
 
 
 def room_for(plan: Sequence[Share], steps: Jacobians, form: Form) -> int:
-    """The bytes that `advanced` needs beside the derivative before and after, for any number of steps like these."""
+    """The bytes of working memory that `advanced` needs, for any number of steps like these."""
     room = size_of(plan, form)
-    for cheap in (False, True):
-        if shares := [share for share in plan if (share.owners is not None) is cheap]:
+    for by_units in (False, True):
+        if shares := [share for share in plan if (share.owners is not None) is by_units]:
             floats = form.batch * steps.floats_per_lane([share.weight for share in shares], at_most=True)
-            lanes = shares[0].shape(form)[1] if cheap else 1  # those of the general form can take turns
-            room = max(room, lanes * floats * precise(shares[0].weight.dtype).itemsize + cheap * size_of(shares, form))
+            lanes = shares[0].shape(form)[1] if by_units else 1  # the lanes of a dense derivative can take turns
+            room = max(
+                room, lanes * floats * precise(shares[0].weight.dtype).itemsize + by_units * size_of(shares, form)
+            )
     return room
 
 
 def describe(shares: Sequence[Share], form: Form) -> str:
-    """The cost and the ways around it, for a refusal."""
+    """The size of the derivative and the ways to reduce it, for an error message."""
     size, weights = size_of(shares, form), sum(real_size(share.weight) for share in shares)
     each = " or fewer" * any(share.owners is not None for share in shares)
     unit, scale = ("GiB", 2**30) if size >= 2**30 else ("MiB", 2**20) if size >= 2**20 else ("KiB", 2**10)
@@ -72,6 +78,7 @@ def describe(shares: Sequence[Share], form: Form) -> str:
 
 
 def check_size(shares: Sequence[Share], form: Form, memory: int | None) -> None:
+    """Raise an error if the derivative is too large for `memory`, or for the default limit."""
     size = size_of(shares, form)
     if memory is None and size > LIMIT:
         raise ValueError(
@@ -86,7 +93,7 @@ def check_size(shares: Sequence[Share], form: Form, memory: int | None) -> None:
 
 
 def planned(shares: Sequence[Share], steps: Jacobians, place_of: Callable[[Tensor], int | None]) -> list[Share]:
-    """The shares after these steps, without values. A weight stays cheap only while it feeds the same units."""
+    """The shares that these steps need, without values. A weight keeps its `owners` while it feeds the same units."""
     reached, found = {id(weight): (weight, owners) for weight, owners in steps.reached}, []
     for share in shares:
         now = reached.pop(id(share.weight), None)
@@ -100,15 +107,15 @@ def planned(shares: Sequence[Share], steps: Jacobians, place_of: Callable[[Tenso
 def advanced(
     shares: Sequence[Share], plan: Sequence[Share], steps: Jacobians, form: Form, memory: int | None
 ) -> list[Share]:
-    """The `plan` with its values: those of the steps themselves, and those of `shares` taken through the steps."""
+    """Fill in the `plan` by the chain rule: the steps' own derivative, plus `shares` taken through the steps."""
     before = {id(share.weight): share for share in shares}
-    cheap, dense = ([share for share in plan if (share.owners is None) is kind] for kind in (False, True))
+    by_units, dense = ([share for share in plan if (share.owners is None) is kind] for kind in (False, True))
     found = {}
-    if cheap and (owners := cheap[0].owners) is not None:
+    if by_units and (owners := by_units[0].owners) is not None:
         members = owners.members
-        entering, gradients = steps.pull(members, [share.weight for share in cheap])
+        entering, gradients = steps.pull(members, [share.weight for share in by_units])
         within = F.pad(entering, (0, 1))[:, :, members]  # [batch, member after, member before, unit]
-        for share, gradient in zip(cheap, gradients, strict=True):
+        for share, gradient in zip(by_units, gradients, strict=True):
             assert share.owners is not None and gradient is not None
             values, old = gradient.to(precise(share.weight.dtype), copy=True), before.get(id(share.weight))
             for member in range(len(members)) if old is not None and old.values is not None else ():
@@ -137,7 +144,7 @@ def advanced(
 def restart_overflows(shares: Sequence[Share]) -> Tensor | None:
     """Zero, in place, the rows whose squared norm is not finite, and return them if there are any.
 
-    A derivative that is merely that large would already make every update overflow.
+    Even if all its elements are finite, so large a derivative would make every update overflow.
     """
     values = [share.values for share in shares if share.values is not None]
     if not values:
@@ -151,7 +158,7 @@ def restart_overflows(shares: Sequence[Share]) -> Tensor | None:
 
 
 def add_gradients(shares: Sequence[Share], cotangent: Callable[[Tensor], Tensor], into: Gradients) -> None:
-    """Give each weight its gradient. ``cotangent(like)`` is that of the state, ``[batch, state]``."""
+    """Add each weight's gradient to `into`. ``cotangent(like)`` returns the state's gradient, ``[batch, state]``."""
     given = None
     for weight, _, owners, values in shares:
         if values is None or not weight.requires_grad:

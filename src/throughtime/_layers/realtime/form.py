@@ -1,4 +1,4 @@
-"""A state's cotangents as one real vector for each row, in the order in which a program packs them."""
+"""Lays out a state's gradient as one real vector for each row of the batch, in the order that a program uses."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from ..._nest import axes_of, is_inexact, leaves, stored_values
 
 
 def reals(tensor: Tensor) -> Tensor:
-    """Dense, and with a last axis for the two parts of a complex number."""
+    """The tensor as a dense and real one. A complex tensor gets a last axis for its two parts."""
     tensor = tensor.to_dense()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
@@ -22,7 +22,7 @@ def real_size(tensor: Tensor) -> int:
 
 
 def precise(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of a derivative."""
+    """The dtype of the derivative for a weight of this dtype: real, and at least float32."""
     return torch.promote_types(dtype.to_real(), torch.float32)
 
 
@@ -34,7 +34,7 @@ def shaped_as(flat: Tensor, like: Tensor) -> Tensor:
 
 
 def is_zero(tensor: Tensor | None) -> bool:
-    """A NaN counts as zero: it comes from a zero cotangent that has met one."""
+    """Whether a gradient is zero. NaN counts as zero here, because it comes from a zero times a NaN activation."""
     return tensor is None or not bool((stored_values(tensor).abs() > 0).any())
 
 
@@ -42,7 +42,7 @@ class Part(NamedTuple):
     """One tensor of a state."""
 
     like: Tensor  # zeros for one row
-    dim: int | None  # its batch axis
+    dim: int | None  # its batch axis, or None if all rows share it
 
     @property
     def width(self) -> int:
@@ -50,6 +50,8 @@ class Part(NamedTuple):
 
 
 class Form:
+    """The tensors of each layer's state. Those with a batch axis lie end to end in a vector of `width` numbers."""
+
     def __init__(self, layers: Sequence[Sequence[Part]], batch: int) -> None:
         self.layers, self.batch = layers, batch
         self.parts = [part for own in layers for part in own]
@@ -67,11 +69,11 @@ class Form:
         return cls([[*map(part, leaves(own), axes_of(dims, own))] for own, dims in pairs], batch)
 
     def shapes(self) -> list[list[int]]:
-        """Those of one row."""
+        """The shape of each tensor for one row."""
         return [list(part.like.shape) for part in self.parts]
 
     def packed(self, cotangents: Sequence[Cotangents], like: Tensor) -> Tensor:
-        """``[batch, width]``, with the dtype and device of `like`. A layer may have no entries."""
+        """The cotangents as ``[batch, width]``, with the dtype and device of `like`. Missing ones count as zeros."""
         out, at = like.new_zeros(self.batch, self.width), 0
         for own, given in zip(self.layers, cotangents or [()] * len(self.layers), strict=True):
             for part, tensor in zip(own, given or [None] * len(own), strict=True):
@@ -92,12 +94,12 @@ class Form:
             column -= part.width
         return self._by_layer(found)
 
-    def everywhere(self, rowed: bool) -> list[Cotangents]:
-        """Uneven cotangents for all tensors that have a batch axis, or for all that have none."""
+    def probe(self, batched: bool) -> list[Cotangents]:
+        """Non-zero cotangents for all tensors with a batch axis, or all without, to find what those depend on."""
         found: list[Tensor | None] = []
         for like, dim in self.parts:
             found.append(None)
-            if is_inexact(like) and (dim is not None) is rowed:
+            if is_inexact(like) and (dim is not None) is batched:
                 ramp = torch.linspace(1, 2, like.numel(), device=like.device).view(like.shape).to(like.dtype)
                 found[-1] = ramp if dim is None else torch.stack([ramp] * self.batch, dim)
         return self._by_layer(found)

@@ -14,33 +14,35 @@ from ..._interface.layer import Trace
 from ..compiled.trace import Part, ProgramTrace
 from .form import Form, is_zero, precise, real_size, reals
 
-Pulled = tuple[Tensor, list[Tensor | None]]  # [batch, lanes, state], and [batch, lanes, size] for each weight
+# The gradients of the first state, [batch, lanes, state], and of each weight, [batch, lanes, size]. A *lane* is one of
+# several backward passes through the same steps, each with its own gradient of the last state.
+Pulled = tuple[Tensor, list[Tensor | None]]
 
 
 class Jacobians(ABC):
-    """Of consecutive steps."""
+    """The Jacobians of some consecutive steps, of which `pull` computes a few rows at a time."""
 
     reached: list[tuple[Tensor, Owners | None]]  # the weights on which the last state depends
 
     @abstractmethod
     def pull(self, elements: Tensor, weights: Sequence[Tensor]) -> Pulled:
-        """A lane for each line of `elements`, whose cotangent is 1 at those elements of every row's last state.
+        """Run one lane for each row of `elements`, with a gradient of 1 at those elements of the last state.
 
         An index past the state's end stands for no element. A result of None stands for zeros.
         """
 
     @abstractmethod
     def floats_per_lane(self, weights: Sequence[Tensor], at_most: bool = False) -> int:
-        """What `pull` needs for one lane of one row: for these steps, or `at_most` for any number of their like."""
+        """The memory that `pull` needs for one lane of one row. With `at_most`, for any number of such steps."""
 
 
 def jacobians_of(trace: Trace, form: Form) -> list[Jacobians]:
-    """For the stretches of a trace, oldest first."""
+    """The Jacobians of each part of a trace, oldest first."""
     return [*map(_OfProgram, trace.parts)] if isinstance(trace, ProgramTrace) else [_OfTrace(trace, form)]
 
 
 class _OfProgram(Jacobians):
-    """All lanes and rows go back at once."""
+    """For steps that ran as a compiled program. All lanes and all rows of the batch take one backward pass."""
 
     def __init__(self, part: Part) -> None:
         self.taped, self.tape, self.binding = part.taped, part.tape, part.taped.step.binding
@@ -79,17 +81,17 @@ class _OfProgram(Jacobians):
 
 
 class _OfTrace(Jacobians):
-    """Any trace: one backward pass for each row and element of the state."""
+    """For any other trace. It takes one backward pass for each row of the batch and each element of the state."""
 
     def __init__(self, trace: Trace, form: Form) -> None:
         self.trace, self.form, sources = trace, form, trace.sources()
         if any(part.dim is None for part in form.parts):
             into = Gradients()
-            entering = trace.pull([], form.everywhere(False), None, False, into).dstate
+            entering = trace.pull([], form.probe(False), None, False, into).dstate
             if not all(map(is_zero, [*into.of(sources), form.packed(entering, torch.empty(0, dtype=torch.float64))])):
                 raise _mixing("a tensor of the state that has no batch axis depends on the weights or on the rows")
         into = Gradients()
-        trace.pull([], form.everywhere(True), None, False, into)
+        trace.pull([], form.probe(True), None, False, into)
         pairs = zip(sources, into.of(sources), strict=True)
         self.reached = [(source, None) for source, found in pairs if found is not None and source.is_leaf]
 
@@ -122,6 +124,6 @@ class _OfTrace(Jacobians):
 
 def _mixing(what: str) -> ValueError:
     return ValueError(
-        f"RealTime carries a derivative for each row by itself, but in these layers {what}. Use tt.Overlap(n) or "
-        "window=None."
+        f"RealTime carries a derivative for each row of the batch separately, but in these layers {what}. "
+        "Use tt.Overlap(n) or window=None."
     )

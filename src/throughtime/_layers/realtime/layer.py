@@ -1,4 +1,4 @@
-"""A layer whose trace never ends: steps that leave it are folded into the derivative of the state."""
+"""The layer behind `RealTime`. When it drops a step's activations, it folds the step into the state's derivative."""
 
 import functools
 from collections.abc import Sequence
@@ -50,11 +50,11 @@ _NOT_LINEAR = (
 _SLOW = "; with no program, RealTime takes a backward pass for each row and element of the state"
 
 
-class _Programmed(ProgramLayer):
-    """Stock layers too run as a program, in any dtype, and always as the one that has starts."""
+class _AlwaysCompiled(ProgramLayer):
+    """Runs even built-in layers as a program, in any dtype. It always takes the variant with sequence starts."""
 
     def with_context(self, context: Nest) -> Layer:
-        return _Programmed(self.plain.with_context(context), self.settings)
+        return _AlwaysCompiled(self.plain.with_context(context), self.settings)
 
     def choose(
         self,
@@ -72,7 +72,7 @@ class _Programmed(ProgramLayer):
 
 
 class RealTimeLayer(Layer):
-    """The recurrent part of some layers, with a `Carried` for its trace. `memory` bounds the derivative."""
+    """Wraps the recurrent layers so that their trace is a `Carried`. `memory` limits the size of the derivative."""
 
     def __init__(self, core: Layer, memory: int | None = None) -> None:
         super().__init__(core.modules, core.initial, core.batch_dims)
@@ -80,7 +80,7 @@ class RealTimeLayer(Layer):
         stages = core.stages if isinstance(core, Chain) else [core]
         settings = next((stage.settings for stage in stages if stage.settings is not None), Settings("auto", 1))
         plain = core.plain if isinstance(core, ProgramLayer) else core
-        self.program = _Programmed(Chain(stages, joins=False) if len(stages) > 1 else plain, settings)
+        self.program = _AlwaysCompiled(Chain(stages, joins=False) if len(stages) > 1 else plain, settings)
 
     @property
     def device(self) -> torch.device | None:
@@ -123,7 +123,7 @@ class RealTimeLayer(Layer):
 
     @functools.cached_property
     def weights(self) -> list[Tensor]:
-        """All that the layers can reach, in an order that another copy of them has too."""
+        """Every weight that the layers can reach, in an order that is the same for any copy of them."""
         found = (each for each in PythonState(*self.modules).tensors if each.is_leaf and each.requires_grad)
         return unique([*parts_of(self.modules).weights(), *leaves(self.initial), *found])
 
@@ -138,8 +138,8 @@ class RealTimeLayer(Layer):
         for place, owners, values in exported["derivative"]:
             if place is None:
                 warn_user(
-                    "RealTime could not find again a weight that the layers neither hold nor close over, so its "
-                    "derivative starts from zero here. Make it a parameter of the cell."
+                    "RealTime could not find again a weight that the layers use but neither hold nor close over, so "
+                    "its derivative restarts from zero. Make that weight a parameter of the cell."
                 )
                 continue
             if place >= len(self.weights):
@@ -164,7 +164,7 @@ class RealTimeLayer(Layer):
 
 @dataclass(frozen=True, eq=False)
 class Carried(Trace):
-    """All steps so far: the `recent` ones with their activations, and those before as the derivative of their state."""
+    """A trace of all steps so far. The `recent` ones have activations, and `shares` is the derivative before them."""
 
     layer: RealTimeLayer
     form: Form
@@ -175,7 +175,7 @@ class Carried(Trace):
     derived: bool = False  # whether the steps that were folded used a tensor that has a graph of its own
 
     def last(self, steps: int) -> "Carried":
-        """It has no shorter form: `recent` is a trace that ends."""
+        """This trace cannot be shortened. For the last few steps alone, use `recent`."""
         assert steps >= self.steps
         return self
 
@@ -184,7 +184,7 @@ class Carried(Trace):
         return replace(self, recent=self.recent.before(steps), steps=self.steps - steps)
 
     def plan(self) -> tuple[list[Share], int]:
-        """The shares that the newest steps need, without values, and the bytes that it takes to work them out."""
+        """The shares that the newest steps need, without values, and the bytes that computing them takes."""
         assert self.recent is not None
         with torch.no_grad(), DisableTorchFunction():
             steps = jacobians_of(self.recent, self.form)[-1]
@@ -192,7 +192,7 @@ class Carried(Trace):
             return plan, room_for(plan, steps, self.form)
 
     def kept(self, steps: int) -> "Carried":
-        """The same gradient, with only the last `steps` left as activations. This reads the weights as they are now."""
+        """Fold all but the last `steps` steps into the derivative. That uses the weights as they are now."""
         if self.recent is None or self.recent.steps <= steps:
             return self
         layer, form, shares, leaving = self.layer, self.form, self.shares, self.recent.before(steps)
@@ -222,7 +222,7 @@ class Carried(Trace):
         return Pull(found.dx, [[None] * len(own) for own in self.form.layers])
 
     def scrub(self) -> None:
-        """The derivative is always finite."""
+        """Nothing is needed, since the derivative is always finite."""
 
     def export(self) -> Nest:
         shares = [[share.place, share.owners and list(share.owners), share.values] for share in self.shares]

@@ -103,8 +103,9 @@ class RealTimeAdapter(ProgramAdapter):
         return [self.step.binding.fingerprint, places, offsets, self.carried, self.block, self.past_size]
 
     def continues(self, other: Adapter) -> bool:
-        alike_steps = isinstance(other, RealTimeAdapter) and super().continues(other)
-        return alike_steps and other._described() == self._described()  # type: ignore[attr-defined]
+        if not isinstance(other, RealTimeAdapter):
+            return False
+        return super().continues(other) and other._described() == self._described()
 
     def take_over(self, other: Adapter) -> None:
         assert isinstance(other, RealTimeAdapter)

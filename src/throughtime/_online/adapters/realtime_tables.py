@@ -25,9 +25,8 @@ def terms_of(layout: Layout, at: int, sums: Sequence[int]) -> list[Term]:
     """The outer products that add up to the gradient of the weight at the offset `at`, given the program's `sums`."""
     schedule, places, terms = layout.schedule, layout.deferred.places, []
     for each in (schedule.program.sums[index] for index in sums):
-        left, right, height, width = (
-            each.args[0] if each.kind == "outer" else None, each.args[-1], each.height, each.width,
-        )  # fmt: skip
+        left, right = each.args[0] if each.kind == "outer" else None, each.args[-1]
+        height, width = each.height, each.width
         if left is not None and width == 1:  # a column has the same memory as a row, which fills SIMD vectors better
             left, right, height, width = right, left, width, height
         if left in schedule.varying or right in schedule.varying:
