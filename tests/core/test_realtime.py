@@ -1,8 +1,10 @@
 """`RealTime` in the user's own loop, against full BPTT in plain autograd."""
 
 import copy
+import gc
 import io
 import pickle
+import sys
 import tracemalloc
 
 import cells
@@ -328,9 +330,11 @@ def test_memory_does_not_grow_with_the_stream():
     for x in torch.randn(3, 30, 1, 3):
         for x_t in x:
             rnn.step(x_t).sum().backward()
+        gc.collect()  # Python's free lists and attribute cache are bounded, but take hundreds of steps to fill
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert sizes[2] - sizes[1] < 20_000 and rnn._current().carry.history.recent is None
+    assert sizes[2] - sizes[1] < 5_000 and rnn._current().carry.history.recent is None
 
 
 @pytest.mark.parametrize("compile", [False, True])
