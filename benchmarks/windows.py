@@ -27,6 +27,8 @@ def trainer(*modules):
 
 
 class Idle(torch.autograd.Function):
+    """A layer that computes nothing, but gives its weights gradients for the optimiser to work on."""
+
     @staticmethod
     def forward(ctx, *weights):
         ctx.weights = weights
@@ -69,9 +71,10 @@ def own_loop(window):
     for loop in loops:
         deque(itertools.islice(loop, window), 0)
     own, peer, least = in_turn(*(loop.__next__ for loop in loops), seconds=10)
-    work = f"Own loop, `Sliding({window})`, LSTM 32, batch 1, Adam, an update"
+    work = f"One update in your own loop, `Sliding({window})`, LSTM 32, batch 1, Adam"
     yield speedup(work, own, peer, "`nn.LSTM` re-run")
-    yield speedup("That loop's ceiling: with a layer that computes nothing", least, peer, "`nn.LSTM` re-run")
+    work = f"The upper limit for such an update at window {window}: a layer that computes nothing, the head and Adam"
+    yield speedup(work, least, peer, "`nn.LSTM` re-run")
 
 
 def many_steps(steps=512, window=32, batch=4, size=64):
@@ -126,7 +129,7 @@ def many_steps_of_a_cell(steps=512, window=32, batch=4, size=64):
             first = tuple(part.detach() for part in seen[0]) if t + 1 >= window else None
 
     return speedup(
-        f"`Sliding({window})` over a hand-written `Cell` with no flag, {steps} steps in one call",
+        f"`Sliding({window})` on a hand-written `Cell`, not compiled, batch {batch}, {steps} steps in one call",
         *in_turn(ours, rerun, rounds=2),
         "re-run per window",
     )

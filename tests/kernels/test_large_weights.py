@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import throughtime as tt
-from throughtime._engines import cpu, large_weights
+from throughtime._engines import cpu, large_weights, spare
 
 from .cases import assert_near, check, flat, make
 
@@ -17,6 +17,7 @@ kinds = pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def count_as_large(patch, entries):
     for name, value in {"LARGE": entries, "FORWARD_WORK": 0, "BACKWARD_WORK": 0}.items():
         patch.setattr(large_weights, name, value)
+    patch.setattr(large_weights, "affordable", lambda *_: True)
 
 
 @settings(max_examples=40)
@@ -42,6 +43,17 @@ def test_real_sizes(kind, layers, inputs, hidden, batch, steps, window, threads)
     check(make(kind, layers, inputs, hidden, batch, steps, extras=True, seed=1), window=window)
 
 
+@pytest.mark.parametrize(("inputs", "steps", "layers"), [(8, 180, 2), (8, 400, 0), (600, 400, 1)])
+def test_a_long_call_needs_less_extra_memory_than_its_tape(inputs, steps, layers, monkeypatch):
+    made, new_dgates = [], large_weights.new_dgates
+    monkeypatch.setattr(large_weights, "new_dgates", lambda *args: made.append(new_dgates(*args)) or made[-1])
+    case = make("GRU", 2, inputs, 190, 1, steps)
+    y, _, tape = case.run()
+    cpu.backward(case.shape, case.weights, tape, 1, y, None)
+    assert sum(len(each) for each in made) == layers
+    assert steps <= 190 or sum(each.numel() for each in made) < tape.numel()
+
+
 @kinds
 def test_nan_in_a_padded_state_or_before_the_window_reaches_no_gradient(kind, monkeypatch):
     count_as_large(monkeypatch, 1)
@@ -61,6 +73,8 @@ def test_nan_in_a_padded_state_or_before_the_window_reaches_no_gradient(kind, mo
 )
 def test_a_stream_whose_weights_change_agrees_with_torch(kind, options, monkeypatch):
     count_as_large(monkeypatch, 1)
+    monkeypatch.setattr(cpu, "_HUGE", 1)  # so the gradients lie in memory that is kept and used again
+    monkeypatch.setattr(spare, "LARGE", 1)
 
     def train(backend):
         torch.manual_seed(0)

@@ -98,7 +98,7 @@ def test_every_operand_is_checked(spoil):
     results(case, place=lambda tensor: calls.append(0) or tensor)
     for victim in range(len(calls)):
         turns = iter(range(len(calls)))
-        with pytest.raises(ValueError, match=r"fused kernels|Cannot pull"):
+        with pytest.raises(ValueError, match="fused kernels"):
             results(case, place=lambda each, turns=turns, victim=victim: spoil(each) if next(turns) == victim else each)
 
 

@@ -10,7 +10,7 @@ from . import triton
 from .programs import CPU, TORCH, ProgramEngine, too_wide
 
 BACKENDS = ("auto", "torch", "fused", "triton")
-INSISTING = ("fused", "triton")  # those that are an error where they cannot serve
+INSISTING = ("fused", "triton")  # these raise an error for layers that they cannot run
 ASKED_FOR_TORCH = 'backend="torch" asks for it'
 
 _FEW_STOCK_STEPS = 6  # below which torch's own call is faster than setting up a kernel's
@@ -24,7 +24,7 @@ def all_stock_as_programs(backend: str) -> bool:
 
 
 def why_stock_stays(weights: list[Tensor], settings: Settings, taped: bool) -> str | None:
-    """Why stock layers are better left to their own engines. This spares recording them."""
+    """Why built-in layers should not be compiled, or None if they may be. Asking first saves recording them."""
     weight, (backend, steps) = weights[0], settings
     if backend == "torch":
         return ASKED_FOR_TORCH
@@ -38,7 +38,10 @@ def why_stock_stays(weights: list[Tensor], settings: Settings, taped: bool) -> s
 
 
 def choose_engine(binding: Binding, settings: Settings, taped: bool) -> tuple[ProgramEngine | None, str]:
-    """The engine, and if it is no kernel, why. None stands for the user's own module. `taped` is for a window."""
+    """Return the engine and, if it is not a kernel, the reason. None stands for calling the user's own module.
+
+    `taped` says that a window needs the steps' activations on a tape.
+    """
     if settings.backend == "torch":
         return TORCH, ASKED_FOR_TORCH
     if settings.backend == "triton":  # "auto" never chooses it, as it has not been timed on a GPU

@@ -1,5 +1,6 @@
 """The engine that runs float32 LSTM and GRU stacks on our CPU kernels."""
 
+import math
 import os
 import threading
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from .operands import plan_of as plan_of
 from .operands import table_of as table_of
 
 _TASK = 400_000  # multiply-adds that are worth a thread
+_HUGE = 2**23  # floats from which glibc always takes new pages from the system, which costs more than filling them
 
 _lock = threading.Lock()
 _launch: Any = None
@@ -34,7 +36,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def available() -> str | None:
-    """None if the kernels can run, else why not. The first call loads or compiles them."""
+    """Return None if the kernels can run, or else the reason why not. The first call loads or compiles them."""
     global _launch, _failure
     if _launch is None and _failure is None:
         with _lock:
@@ -107,6 +109,11 @@ def new_tape(shape: Shape, batch: int, steps: int) -> Tensor:
     return spare.empty((steps, batch, plan_of(shape).width))
 
 
+def _new_gradient(tape: Tensor, plan: Plan, size: tuple[int, ...]) -> Tensor:
+    huge = plan.largest >= _HUGE and math.prod(size) >= _HUGE
+    return spare.empty(size) if huge else tape.new_empty(*size)
+
+
 def forward(
     shape: Shape,
     weights: Sequence[Tensor],
@@ -166,12 +173,14 @@ def backward(
     need_dx: bool = True,
     need_dweights: bool = True,
 ) -> Pulled:
-    """Pull back the cotangents of the tape's last ``len(dy)`` outputs and of its state, `window` steps each."""
+    """Go back through `tape`. `Backward` describes the arguments."""
     plan = plan_of(shape)
     _, layers, inputs, hidden = plan.sizes
     steps, outputs = tape.shape[0], 0 if dy is None else dy.shape[0]
     if outputs > steps or (window is not None and window < 1):
-        raise ValueError(f"Cannot pull {outputs} outputs back through a tape of {steps} steps with window {window}.")
+        raise ValueError(
+            f"The fused kernels got gradients for {outputs} outputs, {steps} stored steps and window {window}."
+        )
     reach = steps if window is None else min(window, steps)
     held: list[Tensor] = []
     table = weight_table(plan, weights, held)
@@ -187,12 +196,13 @@ def backward(
     dx = tape.new_empty(steps, batch, inputs) if need_dx else None
     first = tuple([tape.new_empty(layers, batch, hidden) for _ in range(plan.parts)])
     large = _left_to_torch(plan, steps * batch, large_weights.BACKWARD_WORK)
+    large = [index for index in large if large_weights.affordable(shape, steps * batch, index)]
     job += 0 if dx is None or 0 in large else dx.data_ptr(), first[0].data_ptr(), first[-1].data_ptr()
     dgates = large_weights.new_dgates(shape, tape, layers if 1 in large else 1) if large else None
     job += (0, 0) if dgates is None else (dgates.data_ptr(), dgates.shape[0])
 
     dinitial = tuple([tape.new_empty(layers, 1, hidden) for _ in range(plan.parts)])
-    dweights = [tape.new_empty(*size) for size in plan.weights] if need_dweights else None
+    dweights = [_new_gradient(tape, plan, size) for size in plan.weights] if need_dweights else None
     lags = max(1, min(outputs, steps - reach + 1))
     work = plan.work - weights[0].numel() if 0 in large else plan.work
     tasks, team = share_out(work * reach * (lags + 1) * batch, batch)

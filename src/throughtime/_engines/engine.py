@@ -1,4 +1,4 @@
-"""An engine runs stock layers with hand-derived gradients, and states what it can do."""
+"""The interface of an engine, which runs built-in layers forward and backward without autograd."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Shape(NamedTuple):
 
 
 class Pulled(NamedTuple):
-    """The gradients that come out of a tape."""
+    """The gradients of the input, the entering state, the initial state of sequence starts, and the weights."""
 
     dx: Tensor | None
     dstate: State
@@ -43,7 +43,11 @@ class Forward(Protocol):
         tape: Tensor | None,
         all_states: bool = False,
     ) -> tuple[Tensor, State]:
-        """Run the steps of `x`. `noise` is ``[time, layers - 1, batch, size]``."""
+        """Run the steps of `x`, and write their activations to `tape`.
+
+        `starts` marks sequence starts, where the state becomes `initial` or zeros, and `real` the steps that are not
+        padding. `noise` holds dropout's factors, ``[time, layers - 1, batch, size]``.
+        """
 
 
 class Backward(Protocol):
@@ -59,23 +63,27 @@ class Backward(Protocol):
         need_dx: bool = True,
         need_dweights: bool = True,
     ) -> Pulled:
-        """Pull back the cotangents of the tape's last ``len(dy)`` outputs and last state, `window` steps each."""
+        """Backpropagate `dy`, the gradient of the tape's last ``len(dy)`` outputs, and `dstate`, that of its state.
+
+        With a `window`, each of those gradients goes back at most that many steps.
+        """
 
 
 @dataclass(frozen=True, slots=True)
 class Engine:
-    """Runs a stack onto a tape, and pulls cotangents back through one. Neither touches autograd.
+    """A forward pass that stores its activations on a *tape*, and a backward pass that reads one.
 
     A tape has one self-contained row per step, so it can be sliced and joined along time, and read after the weights
-    have changed. All engines, and snapshots, share its form, ``[time, batch, columns]``. The columns are a start flag,
-    a real flag, and then for each layer: its input after dropout; the dropout noise (not for the first layer); the
-    entering ``h``; for an LSTM the entering ``c``; and the gates. Those are ``i, f, g, o`` for an LSTM,
-    ``r, z, n, W_hn h + b_hn`` for a GRU, and the new ``h`` for an RNN.
+    have changed. All engines, and snapshots, share its form, ``[time, batch, columns]``. The first two columns say
+    whether a sequence starts at the step, and whether the step is real rather than padding. Then come, for each layer:
+    its input after dropout; the dropout noise (not for the first layer); the entering ``h``; for an LSTM the entering
+    ``c``; and the gates. Those are ``i, f, g, o`` for an LSTM, ``r, z, n, W_hn h + b_hn`` for a GRU, and the new ``h``
+    for an RNN.
     """
 
     forward: Forward
     backward: Backward
     uses_torch: bool  # whether it computes with torch's operations, so that autograd and autocast must be turned off
-    needs_tape: bool  # also for a pass that no gradient follows
+    needs_tape: bool  # whether `forward` needs a tape even if no backward pass follows
     gives_all_states: bool  # whether `forward` takes ``all_states=True``
     prepares_steps: bool  # whether `Prepared` runs its single steps

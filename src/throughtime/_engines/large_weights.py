@@ -23,6 +23,15 @@ def input_product(x: Tensor, w_ih: Tensor) -> Tensor:
     return torch.mm(rows, w_ih.detach().t(), out=rows.new_empty(rows.shape[0], w_ih.shape[0]))
 
 
+def affordable(shape: Shape, rows: int, index: int) -> bool:
+    """Whether `new_dgates` needs little enough memory for the gradient of the weight at `index` to be left to torch.
+
+    ``memory=`` allows a backward pass about as much again as the tape and the input, and room for the weights'
+    gradients. So the call must be short, or the inputs must be most of the tape.
+    """
+    return rows <= shape.hidden or (index == 0 and shape.inputs >= 2 * shape.hidden)
+
+
 def new_dgates(shape: Shape, tape: Tensor, layers: int) -> Tensor:
     """Room for `Backward.dgates`: the gates' gradients and the entering ``h`` of the first `layers` layers."""
     return tape.new_empty(layers, tape.shape[0] * tape.shape[1], (5 if shape.kind == "LSTM" else 7) * shape.hidden)

@@ -17,14 +17,14 @@ _FLOAT = torch.float32
 
 
 class Plan(NamedTuple):
-    """What follows from a shape alone."""
+    """The sizes that follow from a `Shape` alone."""
 
     sizes: tuple[int, ...]  # as the kernels want them
     weights: tuple[tuple[int, ...], ...]
     parts: int  # of the state
     width: int  # of the tape
     work: int  # multiply-adds in one step of one row
-    largest: int  # entries in a weight
+    largest: int  # entries in the largest weight
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def plan_of(shape: Shape) -> Plan:
 def address_of(
     name: str, tensor: Tensor, size: tuple[int, ...], held: list[Tensor], dense: bool = True, dtype: Any = _FLOAT
 ) -> int:
-    """Where a checked tensor's data is. If that takes a copy, the copy is last in `held`, which keeps it alive."""
+    """Check a tensor and return its address. If it had to be copied, the copy is last in `held`, to keep it alive."""
     if tensor.shape != size or tensor.dtype is not dtype or not tensor.is_cpu:
         raise ValueError(
             f"The fused kernels need {name} as a {dtype} CPU tensor of shape {list(size)}, "
@@ -64,7 +64,7 @@ def address_of(
 
 
 def strided(name: str, tensor: Tensor, size: tuple[int, ...], held: list[Tensor]) -> tuple[int, ...]:
-    """A checked tensor's address and strides."""
+    """Check a tensor that need not be contiguous, and return its address and strides."""
     address = address_of(name, tensor, size, held, False)
     return address, *(held[-1] if tensor.is_neg() else tensor).stride()
 
@@ -76,7 +76,7 @@ def weight_table(plan: Plan, weights: Sequence[Tensor], held: list[Tensor]) -> l
 
 
 def table_of(plan: Plan, addresses: list[int]) -> list[int]:
-    """Four entries for each layer, with nulls for missing biases."""
+    """The weights' addresses as the kernels want them: four for each layer, with nulls for missing biases."""
     if len(plan.weights[-1]) == 1:
         return addresses
     return [entry for i in range(0, len(addresses), 2) for entry in (addresses[i], addresses[i + 1], 0, 0)]
@@ -91,7 +91,7 @@ def state_addresses(name: str, plan: Plan, state: State, size: tuple[int, ...], 
 def dstate_addresses(
     plan: Plan, dstate: Sequence[Tensor | None] | None, steps: int | None, batch: int, held: list[Tensor]
 ) -> list[int]:
-    """The addresses of dh and dc for the last step, then for all steps, which `steps` of None forbids."""
+    """The addresses of dh and dc for the last step, then for all steps. The latter are allowed only with `steps`."""
     addresses = [0, 0, 0, 0]
     if dstate is None:
         return addresses
@@ -107,5 +107,6 @@ def dstate_addresses(
 
 
 def sum_table(plan: Plan, dweights: Sequence[Tensor | None], dinitial: Sequence[Any]) -> list[int]:
+    """The addresses that one task sums its gradients into. None stands for a gradient that it does not compute."""
     table = table_of(plan, [0 if each is None else each.data_ptr() for each in dweights])
     return [*table, dinitial[0].data_ptr(), dinitial[1].data_ptr() if plan.parts == 2 else 0]

@@ -28,7 +28,7 @@ class Prepared:
         self._addresses = [
             cpu.address_of("a weight", w, size, held) for w, size in zip(weights, plan.weights, strict=True)
         ]
-        self._aliases = [weight.detach() for weight in weights], held  # no other tensor can take these addresses
+        self._aliases = [weight.detach() for weight in weights], held  # so that no other tensor gets these addresses
         self._launch, self._plan, self._batch = launch, plan, batch
         self._table = cpu.table_of(plan, self._addresses)
         self._row, self._c = 4 * batch * plan.width, 4 * (plan.parts - 1) * shape.layers * batch * shape.hidden
@@ -51,7 +51,7 @@ class Prepared:
         return True
 
     def forward(self, x: Tensor, state: Tensor, y: Tensor, tape: Tensor | None, row: int) -> Tensor:
-        """The next state. Writes `y` and a row of `tape`. The caller vouches that all four are dense and fit."""
+        """Return the next state, and write `y` and a row of `tape`. The caller must have checked all four tensors."""
         after, call = _like(state), self._forward[:]  # the copy points to the original's table
         at_x, at_h, at_c, at_tape, at_y, at_new_h, at_new_c = self._words
         call[at_x], call[at_y] = x.data_ptr(), y.data_ptr()
@@ -64,11 +64,11 @@ class Prepared:
         return after
 
     def backward(self, tape: Tensor, start: int, steps: int, dy: Tensor) -> list[Tensor]:
-        """The weights' gradients from the last output's dense cotangent, through `steps` rows from `start`."""
+        """The weights' gradients over `steps` rows from `start`, given `dy`, the last output's contiguous gradient."""
         plan, batch = self._plan, self._batch
         dweights = [_like(alias) for alias in self._aliases[0]]
         sums = cpu.table_of(plan, [each.data_ptr() for each in dweights])
-        sums += 0, 0  # no start state learns
+        sums += 0, 0  # no initial state needs a gradient
         job = steps, batch, steps, tape.data_ptr() + start * self._row, 1, dy.data_ptr(), 0, plan.sizes[3], 1
         self._launch.run(self._launch.prepare(plan.sizes, self._table, (*job, *self._rest), sums, 1), 0)
         return dweights

@@ -1,4 +1,7 @@
-"""Memory for long tapes. Getting new pages from the system can take as long as the forward pass that fills them."""
+"""Memory for long tapes and very large gradients.
+
+Getting new pages from the system can take as long as the pass that fills them, so the last block freed is kept.
+"""
 
 import math
 import weakref
@@ -28,7 +31,7 @@ def empty(size: tuple[int, ...]) -> Tensor:
 
 
 def _take(count: int) -> np.ndarray | None:
-    """A block that does not fit is freed here, before another is made."""
+    """Return the kept block if it fits. One that does not is freed here, before another is allocated."""
     try:
         block = _freed.pop()
     except IndexError:

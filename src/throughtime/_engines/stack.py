@@ -1,4 +1,4 @@
-"""A stack of one-way stock layers with its weights: picks a backend, and joins an engine's steps to autograd."""
+"""A stack of one-way built-in layers with its weights. It picks an engine, and joins an engine's steps to autograd."""
 
 import warnings
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _warned = False
 
 
 class Stack:
-    """In torch's layout for one module: ``x`` is ``[time, batch, inputs]``, states ``[layers, batch, size]``."""
+    """Layers run as one module: ``x`` is ``[time, batch, inputs]``, and states are ``[layers, batch, size]``."""
 
     def __init__(self, shape: Shape, weights: Sequence[Tensor], backend: str, steps: int) -> None:
         self.shape, self.weights, self.backend = shape, weights, backend
@@ -41,7 +41,7 @@ class Stack:
         return None
 
     def engine(self, batch: int, taped: bool) -> Engine | None:
-        """The engine to run on. None stands for torch's own call, which cannot serve where a tape is needed."""
+        """Choose the engine. None stands for torch's own call, which is never chosen if a tape is needed."""
         global _warned
         otherwise = torch_tape.ENGINE if taped else None
         if self.backend == "torch":
@@ -49,7 +49,7 @@ class Stack:
         obstacle = self.obstacle()
         if self.backend == "fused":
             if (obstacle := obstacle or cpu.available()) is not None:
-                raise ValueError(f'The fused kernels cannot serve here: {obstacle}. Use backend="auto".')
+                raise ValueError(f'The fused kernels cannot run these layers: {obstacle}. Use backend="auto".')
             return cpu.ENGINE
         if obstacle is not None or (not taped and torch.is_autocast_enabled("cpu")):
             return otherwise
@@ -63,7 +63,7 @@ class Stack:
         return otherwise
 
     def _fewer_on_tape(self, x: Tensor) -> bool:
-        """Whether the tape takes fewer operations than torch's own call and its backward pass."""
+        """Whether `torch_tape` launches fewer operations than torch's own call and its backward pass would."""
         if len(x) < _FEW_STEPS or has_fused_call(x.device, self.shape.kind):
             return False
         ordinary = x.is_floating_point() and type(x) in _ORDINARY and type(self.weights[0]) in _ORDINARY
@@ -75,7 +75,7 @@ class Stack:
         return self.weights[0].new_empty(steps, batch, torch_tape.width(self.shape))
 
     def cast(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        """In the weights' dtype. Autocast may have left either in a lower one; any other difference is a mistake."""
+        """Convert `x` and `state` to the weights' dtype. A difference that autocast cannot explain raises an error."""
         weight = self.weights[0]
         dtype = weight.dtype
         if x.dtype is dtype and state[0].dtype is dtype and state[-1].dtype is dtype:
@@ -88,7 +88,7 @@ class Stack:
         return x.to(dtype), tuple(part.to(dtype) for part in state)
 
     def noise(self, x: Tensor, rate: float) -> Tensor | None:
-        """Dropout between layers, drawn step by step so that it depends on neither the backend nor the cuts."""
+        """Dropout's factors. They are drawn time first, so they depend on neither the backend nor a call's pieces."""
         if not rate or self.shape.layers == 1:
             return None
         size = (len(x), self.shape.layers - 1, x.shape[1], self.shape.projection or self.shape.hidden)
@@ -150,7 +150,7 @@ def pull(
     need_dweights: bool,
     masks: Masks | None = None,
 ) -> Pulled:
-    """`masks` are those that the tape was written with, if they are at hand."""
+    """Run an engine's backward pass. `masks` are those that the tape was written with, if the caller has them."""
     args = shape, weights, tape, tape.shape[1], dy, dstate, window, need_dx, need_dweights
     if engine is not torch_tape.ENGINE:
         return engine.backward(*args)
@@ -165,6 +165,8 @@ def _named(tensors: Sequence[Tensor], shape: Shape, has_initial: bool) -> tuple[
 
 
 class _Steps(torch.autograd.Function):
+    """All steps of a call as one autograd node."""
+
     @staticmethod
     def forward(ctx: Any, job: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
         stack, ctx.engine, ctx.masks, noise, ctx.every, ctx.has_initial = job

@@ -14,7 +14,7 @@ class Buffer:
     used: int
 
 
-Stretch = tuple[Buffer, int, int]  # and the rows from which and up to which it counts
+Stretch = tuple[Buffer, int, int]  # a buffer, and the start and stop of the rows that belong to the stretch
 
 
 def whole(tape: Tensor) -> Stretch:
@@ -22,7 +22,10 @@ def whole(tape: Tensor) -> Stretch:
 
 
 def extended(past: Stretch | None, steps: int, spare: int, new_tape: Callable[[int], Tensor]) -> Stretch:
-    """`past` and then `steps` unwritten rows. With up to `spare` in reserve, a step is copied about once."""
+    """Return `past` followed by `steps` unwritten rows.
+
+    If the buffer is full, the rows move to a new one with up to `spare` more in reserve, so each is copied about once.
+    """
     old = 0
     if past is not None:
         buffer, start, stop = past
@@ -37,6 +40,6 @@ def extended(past: Stretch | None, steps: int, spare: int, new_tape: Callable[[i
 
 
 def compacted(stretch: Stretch, steps: int) -> Stretch:
-    """The same rows, holding on to little more memory than `steps` of them need."""
+    """Return the same rows, copied out if their buffer is much larger than `steps` rows need."""
     buffer, start, stop = stretch
     return stretch if buffer.tape.shape[0] <= 3 * steps else whole(buffer.tape[start:stop].clone())

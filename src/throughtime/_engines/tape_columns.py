@@ -1,4 +1,4 @@
-"""Views of a stock tape's columns, as `Engine` describes them, and of a stack's weights, layer by layer."""
+"""Views of a tape's columns, as `Engine` describes them, and of a stack's weights, layer by layer."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -46,7 +46,7 @@ def by_layer(shape: Shape, weights: Sequence[Tensor]) -> list[Weights]:
 
 
 def width(shape: Shape) -> int:
-    """The number of columns of a portable tape."""
+    """The number of columns of a tape."""
     return sum(_widths(shape))
 
 

@@ -1,4 +1,4 @@
-"""Stacks of stock layers on torch's own operations, under autograd."""
+"""Stacks of built-in layers on torch's own operations, under autograd."""
 
 import warnings
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
-"""The `Engine` in torch operations: windows over stock layers in any dtype, on any device.
+"""The `Engine` in torch operations: it runs windows over built-in layers in any dtype, on any device.
 
-On an accelerator each operation is a launch, so the loops hold only what waits for the step before.
+On an accelerator each operation is a launch, so the time loops hold only what depends on the step before.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,11 @@ from .torch_tape_backward import backward
 
 
 def _step(shape: Shape, w: Weights, from_x: Tensor, state: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-    """The next state of one layer. Turns `from_x` into the gates, but for one block, which it returns beside."""
+    """Return the next state of one layer, and turn `from_x` into the gates in place.
+
+    One block of the tape's gates cannot be left in `from_x`, and is returned too: an LSTM's ``g``, or a GRU's
+    ``W_hn h + b_hn``.
+    """
     size = shape.hidden
     if shape.kind == "GRU":
         from_h = F.linear(state[0], w.hh, w.bias_hh)

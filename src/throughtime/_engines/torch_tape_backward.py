@@ -13,7 +13,7 @@ from .tape_columns import Columns, Weights, by_layer, stacked, views
 
 
 class _Flags(NamedTuple):
-    """A tape's flags, and the steps that may have a start or padding. Others are spared the masking."""
+    """A tape's flags, and the steps that may have a sequence start or padding. Only those are masked."""
 
     new: Tensor
     live: Tensor
@@ -21,7 +21,7 @@ class _Flags(NamedTuple):
     padded: Collection[int]
 
     def crossed(self, at: int | slice, before: list[Tensor], after: list[Tensor]) -> list[Tensor]:
-        """What goes on from the steps `at`: nothing past a start, and past padding the cotangents that arrived."""
+        """The state's gradient before the steps `at`: zero at a sequence start, and unchanged across padding."""
         if at in self.starting if isinstance(at, int) else self.starting:
             before = [part.masked_fill(self.new[at], 0) for part in before]
         if at in self.padded if isinstance(at, int) else self.padded:
@@ -54,7 +54,7 @@ class _Slopes:
         self.slopes = torch.cat(slopes, -1)
 
     def back(self, at: int | slice, dstate: list[Tensor], dy: Tensor | None) -> list[Tensor]:
-        """One step back from each of the steps `at`: the cotangents of the gates, the output and the entering state."""
+        """Go back through each of the steps `at`. Return the gradients of the gates, output and entering state."""
         dh = dout = dstate[0] if dy is None else dstate[0] + dy
         if self.w.hr is not None:
             dh = dh @ self.w.hr
@@ -73,7 +73,7 @@ class _Slopes:
         return [0] + [1] * (self.w.hr is not None) + ([2, 3] if self.kind == "LSTM" else [2]) * starts
 
     def to_input(self, dgates: Tensor) -> Tensor:
-        """The cotangent of the input's product."""
+        """The gradient of ``x @ w_ih.T``."""
         size = dgates.shape[-1] // 4
         return torch.cat([dgates[..., : 2 * size], dgates[..., 3 * size :]], -1) if self.kind == "GRU" else dgates
 
@@ -89,7 +89,7 @@ _Sums = list[dict[int, Tensor]]  # for each layer, the wanted results of `_Slope
 
 
 def _by_steps(stack: list[_Slopes], flags: _Flags, dy: Tensor | None, dstate: list[Tensor]) -> tuple[_Sums, State]:
-    """Plain BPTT, layer by layer, so that one product hands the cotangents of all steps to the layer below."""
+    """Plain BPTT, layer by layer, so that one product hands the gradients of all steps to the layer below."""
     steps, sums, first = len(flags.new), _Sums(), list[list[Tensor]]()
     for layer, own in reversed(list(enumerate(stack))):
         flight, above = [part[layer] for part in dstate], [] if dy is None else list(dy.unbind())
@@ -110,7 +110,7 @@ def _by_steps(stack: list[_Slopes], flags: _Flags, dy: Tensor | None, dstate: li
 def _by_lags(
     stack: list[_Slopes], flags: _Flags, dy: Tensor | None, dstate: list[Tensor], window: int
 ) -> tuple[_Sums, State]:
-    """A sliding window: all outputs' cotangents are in flight at once, each at its own step, and move together."""
+    """A sliding window: the gradients of all outputs, each at its own step, go back one step together."""
     steps, lanes = len(flags.new), 1 if dy is None else max(1, len(dy))
     padded = [F.pad(part[:, None], (0, 0, 0, 0, lanes - 1, 0)) for part in dstate]
     flights = [[part[layer] for part in padded] for layer in range(len(stack))]
@@ -146,7 +146,10 @@ def backward(
     need_dweights: bool = True,
     masks: Masks | None = None,
 ) -> Pulled:
-    """`masks` are those of the forward pass. Without them, every step on a device is masked, as a read would wait."""
+    """`masks` are those of the forward pass.
+
+    Without them, every step on an accelerator is masked, because reading the tape's flags would wait for the device.
+    """
     new, live = (tape[..., :2] != 0).split(1, -1)
     if masks is None and tape.is_cpu:
         masks = Masks(new[..., 0], live[..., 0])

@@ -1,4 +1,4 @@
-"""Bidirectional stock modules, as two one-way stacks for each layer."""
+"""Bidirectional built-in modules, as two one-way stacks for each layer."""
 
 import torch
 import torch.nn.functional as F
@@ -76,7 +76,7 @@ class Bidirectional(AutogradLayer):
 
 
 def _reversed(x: Tensor, real: Tensor | None) -> Tensor:
-    """Each row's real steps backwards, with its padding still at the end."""
+    """Reverse each row in time, and keep its padding at the end."""
     if real is None:
         return x.flip(0)
     steps = torch.arange(len(x), device="cpu")[:, None]

@@ -1,4 +1,4 @@
-"""What torch's own recurrent modules are made of."""
+"""The sizes, weights and states of torch's own recurrent modules, and checks of what they are given."""
 
 import functools
 
@@ -73,7 +73,10 @@ def check_input(module: Module, x: Nest) -> None:
         axes = x.ndim if isinstance(x, Tensor) else 3
         advice = "Its input_size must be the size of what comes in, from you or from the layer before it."
         if axes < 3:
-            advice = "A single feature needs an axis. With no batch axis, pass batched=False. For a step, use step()."
+            advice = (
+                "A single feature needs an axis of its own. If there is no batch axis, pass batched=False. "
+                "For a single time step, use step()."
+            )
         elif axes > 3:
             advice = "Flatten the features. If you called step(), it adds the time axis itself."
         raise ValueError(

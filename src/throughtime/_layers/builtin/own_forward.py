@@ -1,4 +1,4 @@
-"""Stock modules with hooks or derived weights, which must run through their own ``forward``."""
+"""Built-in modules with hooks or derived weights, which must run through their own ``forward``."""
 
 from operator import itemgetter
 

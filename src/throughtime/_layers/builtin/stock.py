@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._engines import torch_tape
+from ..._engines.choice import ASKED_FOR_TORCH
 from ..._engines.engine import State
 from ..._engines.stack import Stack
 from ..._engines.tape import whole
@@ -48,7 +49,7 @@ class Stock(Layer):
         return self.stack.weights[0].device
 
     def join(self, states: Sequence[Any], batch: int) -> State:
-        """The stack's state from those of the modules, or the same for cotangents. None stands for zeros."""
+        """Join the modules' states, or their gradients, into the stack's. None stands for zeros."""
         columns = []
         for module, dim, state in zip(self.modules, self.batch_dims, states, strict=True):
             parts: Any = (state,) if isinstance(state, Tensor) else state or (None, None)
@@ -74,7 +75,7 @@ class Stock(Layer):
         return found
 
     def _given(self, x: Nest, state: States, masks: Masks) -> tuple[State, State | None, Tensor | None]:
-        """The entering state, the start state if a start needs it, and the dropout noise."""
+        """The entering state, the initial state if a sequence start needs it, and the dropout noise."""
         check_input(self.modules[0], x)
         initial = None
         if self.learned_start:
@@ -107,10 +108,8 @@ class Stock(Layer):
         engine = stack.engine(x.shape[1], use is not Use.RUN)
         if engine is not None and not engine.uses_torch:
             return [Choice(KERNEL, f"there is a hand-written kernel for {stack.shape.kind}")] * len(self.modules)
-        reason = f"the kernels cannot serve: {stack.obstacle()}" if stack.obstacle() else "torch is faster here"
-        return [Choice(OPERATIONS, 'backend="torch" asks for it' if stack.backend == "torch" else reason)] * len(
-            self.modules
-        )
+        reason = f"the kernels cannot run it: {stack.obstacle()}" if stack.obstacle() else "torch is faster here"
+        return [Choice(OPERATIONS, ASKED_FOR_TORCH if stack.backend == "torch" else reason)] * len(self.modules)
 
     def step_form(self) -> StepForm | None:
         if self.dropout and self.stack.shape.layers > 1:
@@ -143,10 +142,10 @@ class Stock(Layer):
         return y, self.returned(after), trace
 
     def _starting(self, x: Tensor, state: States, masks: Masks) -> Masks:
-        """A tape gives the start state its gradient at the steps that are marked as starts."""
+        """Mark the first step as a sequence start, since only there does a tape give the initial state a gradient."""
         if any(own is not None for own in state):
             raise ValueError(
-                "Under a window with initial_state, stacked stock layers must all have a state, or all have None. "
+                "Under a window with initial_state, consecutive built-in layers must all have a state or all None. "
                 "Give each of them a state, or call rnn.reset()."
             )
         starts = torch.zeros(x.shape[:2], dtype=torch.bool, device="cpu")
@@ -171,7 +170,7 @@ class Stock(Layer):
             check_stock_state(module, own, batch, name)
 
     def check_pieces(self, masks: Masks, in_time: bool) -> None:
-        """No stock layer mixes rows."""
+        """There is nothing to check, since no built-in layer mixes the rows of a batch."""
 
 
 def _first(module: Module, start: Nest, dim: int, x_t: Tensor) -> Nest:

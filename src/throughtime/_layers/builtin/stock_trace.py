@@ -1,4 +1,4 @@
-"""The trace of stock layers: a stretch of an engine's tape."""
+"""The stored activations of built-in layers: a stretch of an engine's tape."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
@@ -33,7 +33,7 @@ class StockTrace(Trace):
 
     @classmethod
     def extended(cls, layer: Stacked, past: "StockTrace | None", steps: int, batch: int, spare: int) -> "StockTrace":
-        """`past` and then `steps` unwritten rows. With up to `spare` in reserve, a step is copied about once."""
+        """Return `past` followed by `steps` unwritten rows. `tape.extended` explains `spare`."""
         stretch = None if past is None else (past.buffer, past.start, past.stop)
         return cls(layer, *extended(stretch, steps, spare, lambda rows: layer.stack.new_tape(rows, batch)))
 
