@@ -172,6 +172,11 @@ def hook_head(rnn, head, optimizer):
         head.register_forward_hook(lambda module, args, output: 2 * output)
 
 
+def wrap_head(rnn, head, optimizer):
+    inner = head.forward
+    head.forward = lambda features: 2 * inner(features)
+
+
 def hook_weight(rnn, head, optimizer):
     rnn.weight_hh_l0.register_hook(torch.neg)
 
@@ -197,9 +202,10 @@ def schedule_and_wrap(*parts):
 
 
 KEEP_COMPILED = [scale_through_data, replace_data, freeze, raise_lr, clear_moments, hook_head, schedule]
+LEAVE_COMPILED = [transpose_data, wrap_head, hook_weight, wrap_step, schedule_and_wrap]
 
 
-@pytest.mark.parametrize("edit", [*KEEP_COMPILED, transpose_data, hook_weight, wrap_step, schedule_and_wrap])
+@pytest.mark.parametrize("edit", [*KEEP_COMPILED, *LEAVE_COMPILED])
 def test_edits_between_calls_are_seen_even_with_labels_waiting(edit):
     rnn, head = model()
     by_hand = ByHand(rnn, head, 4, lambda w: optim.Adam(w, 0.01))

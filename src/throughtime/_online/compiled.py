@@ -17,9 +17,10 @@ from .._kernels.online import loop
 from .._kernels.online.job import CAPACITY, CONSUMED, DROPPED, RECORDED, Job
 from .._kernels.threads import OPENMP
 from .._nest import Nest
+from .._recurrence.shortcut import is_dense
 from .adapters.adapter import Shared, address, words, zeros
 from .binding import Binding
-from .losses import NAMED, check_labels
+from .losses import NAMED, RESTRICTED, check_labels
 from .recipe import Recipe, Stream
 
 # A long call goes to the kernel in pieces, between which Python can handle Ctrl-C.
@@ -34,6 +35,11 @@ _increment_version = torch.autograd.graph.increment_version
 def _bits(*numbers: float) -> tuple[int, ...]:
     """Doubles as the int64 words that hold them."""
     return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+
+
+def _address_if_ready(tensor: Any, shape: tuple[int, ...]) -> int:
+    """The tensor's address if the kernel can read it as it is, or 0 if it needs the slower checks and conversions."""
+    return tensor.data_ptr() if type(tensor) is Tensor and is_dense(tensor, shape) else 0
 
 
 class _Storage(NamedTuple):
@@ -137,27 +143,29 @@ class CompiledLoop:
         held: list[Tensor] = []
         x_at = starts_at = labels_at = out_at = label_step = noise_at = noise_step = 0
         if x is not None:
-            x = adapter.checked(x)
-            if x.dtype is not _FLOAT:
-                raise ValueError(f"The input is {x.dtype}, but the weights are {_FLOAT}. Convert it with .to().")
-            x = x if x.is_cpu else x.cpu()
-            x_at = cpu.address_of("x", x, (steps, batch, adapter.inputs), held)
+            if not (x_at := _address_if_ready(x, (steps, batch, *adapter.input_shape))):
+                x = adapter.checked(x)
+                if x.dtype is not _FLOAT:
+                    raise ValueError(f"The input is {x.dtype}, but the weights are {_FLOAT}. Convert it with .to().")
+                x = x.cpu()
+                x_at = cpu.address_of("x", x, (steps, batch, adapter.inputs), held)
             if starts is not None:
                 starts_at = cpu.address_of("starts", starts, (steps, batch), held, True, torch.bool)
             predictions = self.state.new_empty(steps, batch, outputs)
             out_at = predictions.data_ptr()
         if labels is not None:
             loss = self.recipe.loss
-            check_labels(loss, labels, (outputs,))
-            labels = labels if labels.dtype is _FLOAT and labels.is_cpu else labels.to("cpu", _FLOAT)
-            classes = loss == "cross_entropy"
-            labels_at = cpu.address_of("y", labels, (steps, batch) if classes else (steps, batch, outputs), held)
-            label_step = 4 * batch * (1 if classes else outputs)
+            shape = (steps, batch) if loss == "cross_entropy" else (steps, batch, outputs)
+            if loss in RESTRICTED or not (labels_at := _address_if_ready(labels, shape)):
+                check_labels(loss, labels, (outputs,))
+                labels = labels.to("cpu", _FLOAT)
+                labels_at = cpu.address_of("y", labels, shape, held)
+            label_step = 4 * batch * (1 if loss == "cross_entropy" else outputs)
             _increment_version(trained)  # so that a graph that saved the old weights raises autograd's usual error
 
-        team = cpu.team() if threaded else 0
-        for t in range(0, steps, piece):
-            count = min(piece, steps - t)
+        team, t = cpu.team() if threaded else 0, 0
+        while t < steps:
+            count = piece if t + piece < steps else steps - t
             if x is not None:
                 self._make_room(count, labels is not None)
                 if adapter.draws and (noise := adapter.noise(x[t : t + count])) is not None:
@@ -170,6 +178,7 @@ class CompiledLoop:
             loop.run(call.buffer_info()[0])
             if call[0]:
                 raise MemoryError("The fused kernels could not allocate their working memory.")
+            t += count
         return predictions
 
     def _live(self) -> slice:

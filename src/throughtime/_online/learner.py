@@ -221,7 +221,8 @@ class OnlineLearner:
         `Stateful` over the same modules instead, and pass the old inputs to `learn` when their labels arrive.
         """
         labels = self._labels(y, self._unbatched or self.batched is False)
-        steps, batch, *_ = labels.shape
+        shape = labels.shape
+        steps, batch = shape[0], shape[1]
         with self._lock:
             counts = self._loop.counts
             if steps > counts[STEPS] - counts[LABELLED]:
@@ -280,10 +281,10 @@ class OnlineLearner:
 
     def _inputs(self, x: Nest, starts: Any) -> tuple[Nest, Tensor | None, int, int, bool]:
         """`x` and `starts` as ``[time, batch, ...]``, the two sizes, and whether a batch axis had to be added."""
-        if type(x) is Tensor and starts is None and x.ndim > 2 and self.batched is not False and x.numel():
-            x = x.transpose(0, 1) if self.batch_first else x  # the usual case, which needs none of the checks below
-            steps, batch, *_ = x.shape
-            return x, None, steps, batch, False
+        if type(x) is Tensor and starts is None and self.batched is not False and len(shape := x.shape) > 2:
+            steps, batch = (shape[1], shape[0]) if self.batch_first else (shape[0], shape[1])
+            if steps and batch:  # the usual case, which needs none of the checks below
+                return x.transpose(0, 1) if self.batch_first else x, None, steps, batch, False
         if unbatched := is_unbatched(self._recipe.modules, x, 2, self.batched):
             x, starts, _ = as_one_row(x, starts, None, 1 - self.batch_first, 0)
         x, steps, batch = time_first(x, self.batch_first)
@@ -291,7 +292,7 @@ class OnlineLearner:
 
     def _labels(self, y: Any, unbatched: bool) -> Tensor:
         """`y` as a tensor of ``[time, batch, ...]``."""
-        labels = as_tensors(y)
+        labels = y if type(y) is Tensor else as_tensors(y)
         if unbatched and isinstance(labels, Tensor) and labels.ndim:
             return labels.unsqueeze(1)
         if not isinstance(labels, Tensor) or labels.ndim < 2:
@@ -312,7 +313,8 @@ class OnlineLearner:
                 self._loop = before  # a first call that fails does not fix the batch size
             raise
         assert predictions is not None
-        vars(self)["_unbatched"] = unbatched
+        if unbatched is not self._unbatched:
+            self._unbatched = unbatched
         return predictions.squeeze(1) if unbatched else predictions.transpose(0, 1) if self.batch_first else predictions
 
     def _check_batch(self, batch: int) -> None:
@@ -328,10 +330,10 @@ class OnlineLearner:
         recipe, seen = self._recipe, self._fingerprint
         if loop.batch != batch:
             self._check_batch(batch)
-        if seen is not None and loop.compiled and seen.holds(recipe, learns) and loop.adapter.current():
+        if seen is not None and loop.compiled and seen.holds(learns) and loop.adapter.current():
             return loop
         # If the ordinary loop was chosen for just these modules and settings, it would be chosen again.
-        settled = seen is not None and isinstance(loop, OrdinaryLoop) and seen.holds(recipe, True)
+        settled = seen is not None and isinstance(loop, OrdinaryLoop) and seen.holds(True)
         recipe.follow_weights()
         with torch.inference_mode(False):
             if x is None:

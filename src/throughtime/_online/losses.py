@@ -19,6 +19,7 @@ NAMED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {  # in the order of the 
     "bce": F.binary_cross_entropy_with_logits,
     "cross_entropy": F.cross_entropy,
 }
+RESTRICTED = ("bce", "cross_entropy")  # the losses whose labels must lie in a range
 _NO_CLASS = -100  # torch's ignore_index
 
 
@@ -38,13 +39,13 @@ def check_labels(loss: Loss, labels: Tensor, outputs: Sequence[int]) -> None:
             f"{list(wanted)} after the time and batch axes, but got {labels.dtype} of {list(labels.shape[2:])}. "
             "Labels are not broadcast."
         )
+    if loss not in RESTRICTED:
+        return
     if loss == "bce":
         wrong, rule = (labels < 0) | (labels > 1), "from 0 to 1"
-    elif loss == "cross_entropy":
+    else:
         values, rule = labels.cpu().double(), f"whole numbers from 0 to {outputs[-1] - 1}, or {_NO_CLASS}"
         wrong = ((values < 0) | (values >= outputs[-1]) | (values != values.round())) & (values != _NO_CLASS)
-    else:
-        return
     if wrong.any() and len(found := labels[wrong.to(labels.device) & labels.isfinite()]):
         raise ValueError(f"Labels for loss={loss!r} must be {rule}, or NaN for none, but one is {found[0].item()}.")
 

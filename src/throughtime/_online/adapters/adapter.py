@@ -69,7 +69,8 @@ class Adapter(ABC):
 
     weights: Sequence[Tensor]
     differentiable: Sequence[Tensor | None]  # the weights for which the backward kernel can compute a gradient
-    inputs: int
+    input_shape: tuple[int, ...]  # of one step of one row
+    inputs: int  # the elements in that
     hidden: int  # the size of the output
     parts: int
     part_size: int

@@ -18,6 +18,7 @@ class BuiltinAdapter(Adapter):
         self.stock, self.shape, self.weights = stock, stock.stack.shape, stock.stack.weights
         self.differentiable, self.draws = self.weights, stock.dropout > 0
         self.plan = plan = cpu.plan_of(self.shape)
+        self.input_shape = (self.shape.inputs,)
         self.inputs, self.hidden, self.part_size = self.shape.inputs, self.shape.hidden, self.shape.hidden
         self.parts, self.width, self.real_at, self.work = plan.parts * self.shape.layers, plan.width, 1, plan.work
 

@@ -45,7 +45,7 @@ class ProgramAdapter(Adapter):
         binding, schedule = bound.step.binding, bound.step.binding.schedule
         self.kernel, self.program = programs.kernel_of(schedule), schedule.program
         self.weights = bound.of_roots(binding.weights)
-        self.inputs, self.hidden = self.program.inputs, self.program.outputs
+        self.input_shape, self.inputs, self.hidden = tuple(x.shape[2:]), self.program.inputs, self.program.outputs
         self.parts, self.part_size = 1, self.program.state
         self.width, self.real_at, self.work = schedule.width, schedule.real, self.kernel.work
         with torch.no_grad():
@@ -76,12 +76,12 @@ class ProgramAdapter(Adapter):
 
     def checked(self, x: Nest) -> Tensor:
         assert self.example is not None
-        if not isinstance(x, Tensor) or x.shape[2:] != self.example.shape[2:]:
+        if not isinstance(x, Tensor) or x.shape[2:] != self.input_shape:
             raise ValueError(
                 f"Each step of this stream has had the shape {list(self.example.shape[1:])}, but the input is "
                 f"{describe(x)}. Pass one tensor with a time axis and then steps of that shape."
             )
-        return x if x.ndim == 3 else x.reshape(*x.shape[:2], self.inputs)
+        return x.reshape(*x.shape[:2], self.inputs)
 
     def noise(self, x: Tensor) -> Tensor | None:
         return torch.rand(*x.shape[:2], self.program.noise, dtype=x.dtype, device="cpu")
