@@ -19,7 +19,7 @@ DROPPED = 4  # how many recorded steps came before the first entry
 class Job(NamedTuple):
     """All arrays are contiguous, and a pointer that is marked optional may be null."""
 
-    # These change from call to call.
+    # These change from call to call. With both `x` and `labels`, no earlier step may be waiting for its label.
     steps: int  # on return this is 0, unless a kernel ran out of memory
     x: Floats  # [steps, batch, inputs], or null to only apply labels
     starts: Any  # optional `flags`, [steps, batch]

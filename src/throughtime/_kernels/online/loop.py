@@ -151,11 +151,14 @@ def _carry(job: Job, index: int, labelled: bool) -> None:
 
 
 @inlined
-def _learn(job: Job, index: int, labels: Floats) -> bool:
-    """Update the weights from the labels of a recorded step. Returns False if a kernel ran out of memory."""
+def _learn(job: Job, index: int, t: int) -> bool:
+    """Update the weights from the labels of step `t` of the call. Returns False if a kernel ran out of memory."""
     batch, hidden, outputs = job.batch, job.hidden, job.outputs
-    features, terms = _features(job, index), 0
-    _head(job, job.errors, features)
+    features, labels, terms = _features(job, index), job.labels + t * batch * _label_size(job), 0
+    if given(job.x):  # the step has just been predicted, with the same head
+        copy(job.errors, job.predictions + t * batch * outputs, batch * outputs)
+    else:
+        _head(job, job.errors, features)
     for row in range(batch):
         errors = job.errors + row * outputs
         if _tape(job, index)[row * job.width + job.real_at] == 0:
@@ -205,8 +208,7 @@ def _backward(job: Job, index: int) -> bool:
 
 def _loop(call: Any) -> None:
     job = read_job(call, 0)
-    counts, labels = job.counts, job.batch * _label_size(job)
-    mode = flush_denormals()
+    counts, mode = job.counts, flush_denormals()
     for t in range(job.steps):
         if given(job.x) and not _predict(job, t):
             break
@@ -214,7 +216,7 @@ def _loop(call: Any) -> None:
             index = counts[CONSUMED] - job.storage[DROPPED]
             # A step that had no usable row was not recorded, and its label is ignored.
             if counts[CONSUMED] < counts[RECORDED] and words(job.storage[WHEN])[index] == counts[LABELLED]:
-                if not _learn(job, index, job.labels + t * labels):
+                if not _learn(job, index, t):
                     break
                 counts[CONSUMED] += 1
             counts[LABELLED] += 1

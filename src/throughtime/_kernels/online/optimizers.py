@@ -50,9 +50,15 @@ def optimize(slots: Any, count: int, clip: float) -> bool:
             step = float(slot.step[0])
             if known != (step, slot.keep, slot.beta):  # powers are slow, and most weights share these three numbers
                 known = step, slot.keep, slot.beta
-                first, second = 1 / (1 - slot.keep**step), 1 / math.sqrt(1 - slot.beta**step)
+                first, second = 1 / _bias(slot.keep, step), 1 / math.sqrt(_bias(slot.beta, step))
         _update(slot, scale, slot.lr * first if slot.corrects else slot.lr, second if slot.corrects else 1.0)
     return True
+
+
+@inlined
+def _bias(decay: float, step: float) -> float:
+    """``1 - decay**step``, without the power once that is too small to change a double."""
+    return 1.0 if step * (1 - decay) > 40 else 1 - decay**step
 
 
 @inlined
