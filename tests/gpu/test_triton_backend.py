@@ -164,7 +164,7 @@ def test_an_online_learner(device, unchecked, launches):
 )
 def test_what_it_cannot_run_is_refused(reason, layer, device):
     x = torch.randn(3, 2, 3, dtype=torch.float64 if reason == "float64" else None, device=device)
-    with pytest.raises(ValueError, match=f"(?i)triton kernels cannot serve.*{reason}"):
+    with pytest.raises(ValueError, match=f"(?i)triton kernels cannot run.*{reason}"):
         tt.unroll(layer().to(device), x, backend="triton")
 
 

@@ -155,11 +155,11 @@ def _check_kernels(stages: Sequence[Layer], backend: str) -> None:
     compiled = any(isinstance(stage, ProgramLayer) for stage in stages)
     if not (stock or compiled) or any(is_hooked(module) or weights_of(module) is None for module in stock):
         raise ValueError(
-            f"The {backend} kernels cannot serve here: they run only nn.LSTM, nn.GRU, nn.RNN and their cells, without "
+            f"The {backend} kernels cannot run here: they run only nn.LSTM, nn.GRU, nn.RNN and their cells, without "
             'hooks or parametrizations, and cells with compile=True. Use backend="auto".'
         )
     if all_stock_as_programs(backend) and any(isinstance(stage, Bidirectional) for stage in stages):
-        raise ValueError(f'The {backend} kernels cannot serve here: a layer is bidirectional. Use backend="auto".')
+        raise ValueError(f'The {backend} kernels cannot run here: a layer is bidirectional. Use backend="auto".')
     for stage in stages:
         if isinstance(stage, Stock):
             stage.stack.engine(1, False)

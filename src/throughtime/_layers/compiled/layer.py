@@ -115,7 +115,7 @@ class ProgramLayer(Layer):
             with without_function_modes():
                 found = self._chosen(x, state, masks, taped, variant, all_states)
         if self.settings.backend in INSISTING and isinstance(found, str) and found not in (_WATCHED, _NO_FORM):
-            raise ValueError(f'The {self.settings.backend} kernels cannot serve here: {found}. Use backend="auto".')
+            raise ValueError(f'The {self.settings.backend} kernels cannot run here: {found}. Use backend="auto".')
         return found
 
     def _chosen(
