@@ -17,7 +17,6 @@ from .emit import emit_stage
 from .stages import Layout, Product
 
 MOST_KERNELS = 128  # that are kept. A kernel's memory is freed once no step or history uses it
-_SUM_ALIGNMENT = 64  # floats, as the optimizer of the online loop reads them
 _LARGE = 2**14  # floats of matrices that no longer fit the first cache beside the others
 _lock = threading.Lock()
 
@@ -104,7 +103,7 @@ class Kernel:
         return last[1]
 
     def sums_size(self, batch: int) -> int:
-        return -(-(self._end[0] + batch * self._end[1] + 1) // _SUM_ALIGNMENT) * _SUM_ALIGNMENT
+        return whole_lines(self._end[0] + batch * self._end[1] + 1)
 
 
 def _compile(module: ir.Module) -> llvm.ExecutionEngine:
