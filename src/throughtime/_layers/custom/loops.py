@@ -21,6 +21,7 @@ from ..._nest import Nest, describe, gather, leaves, tree_map
 from ..observer import observed
 from ..wrappers import Cell, Multistep, Recurrent
 from .graph_trace import AutogradLayer
+from .outputs import Outputs
 from .state_checks import (
     batch_sizes,
     check_nests,
@@ -109,7 +110,7 @@ class CellLoop(AutogradLayer):
     def _steps(self, x: Nest, state: States, masks: Masks, every: bool) -> tuple[Nest, list[States]]:
         rows: list[Rows] = []
         frames, state = frames_of(x), list(state)
-        outputs, states = [], []
+        outputs, states = Outputs(len(frames)), []
         unchecked, entering = masks.real is not None, leaves(state)
         hooks = count_hooks(entering)
         for steps, new, real in masks.stretches(len(frames)):
@@ -123,14 +124,13 @@ class CellLoop(AutogradLayer):
                     with _NOTHING if cause is None else Unmixed(cause, self.modules):
                         y_t, state[i] = each.run(y_t, state[i], starting, real)
                 unchecked = unchecked and real is None
-                # Without gradients, a cell may update its state in place, which would change an earlier output.
-                outputs.append(y_t if torch.is_grad_enabled() else tree_map(Tensor.clone, y_t))
+                outputs.add(y_t)
                 if every:
                     states.append(tree_map(Tensor.clone, state))
-        check_nests(state, outputs[0], outputs[-1])
-        if count_hooks(entering) > hooks and not {*map(id, leaves(outputs[-1]))}.isdisjoint(map(id, leaves(state))):
+        check_nests(state, outputs.steps[0], y_t)
+        if count_hooks(entering) > hooks and not {*map(id, leaves(y_t))}.isdisjoint(map(id, leaves(state))):
             warn_of_hooks(entering)
-        return gather(torch.stack, outputs), states or [state]
+        return outputs.stacked(), states or [state]
 
     def check_state(self, state: States, batch: int, name: str) -> None:
         check_rows(state, self.batch_dims, batch, name)
