@@ -342,3 +342,78 @@ def test_a_hook_on_a_state_that_is_also_the_output_before_is_pointed_out(options
     rnn = tt.Stateful(cell, **options)
     with pytest.warns(UserWarning, match="Put the hook on the new state"):
         sum(rnn(x).sum() for x in torch.randn(3, 2, 2, 3)).backward()
+
+
+def running_sum(x_t, h):
+    h = torch.zeros_like(x_t) if h is None else h
+    h += 0.5 * x_t
+    return h, h
+
+
+@pytest.mark.parametrize("options", [{}, {"window": tt.Overlap(2)}, {"window": tt.Sliding(9)}, {"memory": "1MiB"}])
+@pytest.mark.parametrize(("compiled", "dtype"), [(False, torch.float64), (True, torch.float64), (True, torch.float32)])
+def test_an_output_keeps_its_value_when_the_next_step_updates_the_state_in_place(options, compiled, dtype):
+    x, dy = torch.randn(6, 2, 3, dtype=dtype, requires_grad=True), torch.randn(6, 2, 3, dtype=dtype)
+    y, expected = tt.Stateful(tt.Cell(running_sum, compile=compiled), **options)(x), 0.5 * x.cumsum(0)
+    torch.testing.assert_close((y, torch.autograd.grad(y, x, dy)), (expected, torch.autograd.grad(expected, x, dy)))
+
+
+def test_a_cell_that_overwrites_an_earlier_output_only_now_and_then_raises_an_error():
+    def step(x_t, h):
+        if h is not None and x_t.sum() < 0:
+            h.zero_()
+        h = x_t + (0 if h is None else h)
+        return h, h
+
+    with pytest.raises(RuntimeError, match="overwritten the output of an earlier step"):
+        tt.unroll(tt.Cell(step), torch.tensor([1.0, 1, 1, -1, 1]).view(5, 1, 1))
+
+
+def test_a_value_that_the_step_overwrites_leaves_its_backward_pass_linear():
+    into, x = nn.Linear(3, 4), torch.randn(5, 2, 3)
+
+    def step(x_t, h):
+        u = into(x_t) * (1 if h is None else h) + 1
+        v = u.sin()
+        v[:, 0:4] = u
+        return (v.tanh(),) * 2
+
+    gradients = [
+        torch.autograd.grad(tt.Stateful(tt.Cell(step, compile=flag), window=window)(x).sum(), into.weight)
+        for flag, window in ((True, tt.RealTime()), (False, None))
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+HOOKS = {
+    "constant": lambda g: g.clone().fill_(0.5),
+    "shift": lambda g: torch.fill(torch.zeros_like(g), 0.5) + g,
+    "clip": lambda g: g.clamp(-0.4, 0.4),
+    "clip by norm": lambda g: g / g.norm(dim=1, keepdim=True).clamp(min=1),
+}
+
+
+@pytest.mark.parametrize("window", [None, 2])
+@pytest.mark.parametrize("from_zeros", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", HOOKS)
+def test_a_gradient_that_a_hook_adds_counts_once_for_each_backward_pass(name, compiled, from_zeros, window):
+    into, x = nn.Linear(3, 3), torch.randn(6, 2, 3, requires_grad=True)
+
+    def step(x_t, h):
+        h = torch.zeros_like(x_t) if h is None and from_zeros else h
+        h = into(x_t) if h is None else into(x_t) + 0.9 * h
+        if h.requires_grad:
+            h.register_hook(HOOKS[name])
+        return h, h
+
+    def outputs(inputs, h=None):
+        return torch.stack([h := step(x_t, h)[0] for x_t in inputs])
+
+    wanted, cell = [x, *into.parameters()], tt.Cell(step, compile=compiled)
+    losses = [outputs(x)] if window is None else [outputs(x[max(0, t - 1) : t + 1])[-1] for t in range(len(x))]
+    expected = [sum(each) for each in zip(*(torch.autograd.grad(loss.sum(), wanted) for loss in losses), strict=True)]
+    y = tt.unroll(cell, x, window=window and tt.Sliding(window))[0]
+    torch.testing.assert_close(list(torch.autograd.grad(y.sum(), wanted)), expected)
+    if compiled and name.startswith("clip"):
+        assert tt.explain(cell, x).layers[0].engine == "fused kernel"

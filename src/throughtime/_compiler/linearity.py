@@ -16,9 +16,9 @@ _LINEAR_IN: dict[str, tuple[tuple[int, ...], ...]] = {
     **dict.fromkeys(("neg", "sum", "mean", "cumsum", "clone", "to_copy", "div", "flip", "roll", "repeat"), (_SELF,)),
     **dict.fromkeys(("cat", "stack", "gather", "index", "index_select", "take", "masked_select"), (_SELF,)),
     **dict.fromkeys(("tril", "triu", "diag_embed", "trace", "col2im", "im2col", "conj_physical"), (_SELF,)),
-    **dict.fromkeys(("fft_c2c", "fft_r2c", "fft_c2r", "pixel_shuffle", "pixel_unshuffle", "fill"), (_SELF,)),
+    **dict.fromkeys(("fft_c2c", "fft_r2c", "fft_c2r", "pixel_shuffle", "pixel_unshuffle"), (_SELF,)),
     **dict.fromkeys(("mul", "mm", "bmm", "mv", "dot", "vdot", "linalg_cross"), ((0,), (1,))),
-    **dict.fromkeys(("add", "sub", "rsub", "lerp", "complex", "copy"), ((0, 1),)),
+    **dict.fromkeys(("add", "sub", "rsub", "lerp", "complex", "copy", "fill"), ((0, 1),)),
     **dict.fromkeys(("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter"), ((0, 1),)),
     **dict.fromkeys(("masked_fill", "masked_scatter", "index_put", "index_put_impl", "put"), ((0, 2),)),
     **dict.fromkeys(("scatter", "scatter_add", "index_add", "index_copy", "index_fill"), ((0, 3),)),
@@ -51,6 +51,8 @@ def nonlinear_op(ops: Sequence[Op], cotangents: Iterable[int]) -> Op | None:
                 return op
             linear |= made
             zero -= made
+        elif not op.writes and any(ref.root in zero for ref in op.inputs) and _is_linear(op, name, zero, zero):
+            zero |= made  # a linear function of zeros, such as the gradient of a value that the step overwrote
         else:
             zero -= made
     return None
@@ -71,7 +73,9 @@ def _is_linear(op: Op, name: str, linear: set[int], zero: set[int]) -> bool:
     varying = {i for i, value in enumerate(op.args) if any(ref.root in linear for ref in refs_in(value))}
     if "_backward" in name and op.func.namespace == "aten":
         names = [argument.name for argument in schema_of(op.func).arguments]
-        return all(names[i].startswith("grad") or (i == 0 and name == "nll_loss_backward") for i in varying)
+        gradients = {i for i, value in enumerate(op.args) if names[i].startswith("grad") and refs_in(value)}
+        gradients |= {0} if name == "nll_loss_backward" else set()
+        return varying <= gradients and all(_is_zero(op.args[i], linear | zero) for i in gradients)
     return any(
         varying <= set(together) and all(_is_zero(op.args[i], linear | zero) for i in together if i < len(op.args))
         for together in _LINEAR_IN.get(name, ())

@@ -18,6 +18,7 @@ from .elements import Elements
 from .formulas import trunc, truth
 from .linearity import nonlinear_op, why_not_linear
 from .operations import OPERATIONS, PADDINGS, REARRANGEMENTS
+from .own_gradients import check_own_gradients
 from .program import Program, Unsupported
 from .recording import Op, Recording, Ref, with_refs
 from .symbols import Symbol, Total
@@ -28,17 +29,20 @@ _KEEP_INTEGERS = {"argmax", "argmin", "max", "min", "multinomial", "clone", "to_
 _KEEP_INTEGERS |= {"scatter", "gather", "masked_fill", "clamp", "maximum", "minimum", *REARRANGEMENTS, *PADDINGS}
 
 
-def lower(recording: Recording, inputs: int, batch_dims: Sequence[int], batch: int) -> tuple[Program, Binding]:
+def lower(
+    recording: Recording, inputs: int, batch_dims: Sequence[int], batch: int, discards_a_step: bool
+) -> tuple[Program, Binding]:
     """Turn a recorded step into a program, or raise `Unsupported`.
 
     The step's arguments were `inputs` tensors, then the state's tensors with their `batch_dims`, then the start flags.
+    `discards_a_step` says that it computed both a first step and an ordinary one, and kept one for each row.
     """
     if not recording.dense:
         raise Unsupported("it uses a sparse, nested or subclassed tensor, or assigns to .data")
     for op in recording.ops:
         if any(recording.roots[ref.root].kind == "outside" for ref in op.writes):
             raise Unsupported(f"it writes to a tensor outside its state: {op.name} at {op.line}")
-    return _Lowering(recording, batch).run(inputs, batch_dims)
+    return _Lowering(recording, batch).run(inputs, batch_dims, discards_a_step)
 
 
 class _Lowering:
@@ -55,7 +59,7 @@ class _Lowering:
         self.finishing: list[Op] = []
         self.takes_integers = any(ref.dtype in (torch.int64, torch.int32) for ref in recording.inputs[:-1])
 
-    def run(self, inputs: int, batch_dims: Sequence[int]) -> tuple[Program, Binding]:
+    def run(self, inputs: int, batch_dims: Sequence[int], discards_a_step: bool) -> tuple[Program, Binding]:
         recording = self.recording
         outputs = len(recording.outputs) - len(batch_dims)
         x, state, start = recording.inputs[:inputs], recording.inputs[inputs:-1], recording.inputs[-1:]
@@ -82,6 +86,7 @@ class _Lowering:
         if (culprit := nonlinear_op(unmixed, self.totals)) is not None:
             raise Unsupported(f"the gradient of a weight is not a sum over the steps: {culprit.name} at {culprit.line}")
         program, keys = self.builder.finish(widths, *ends, dx, dstate, why_not_linear(recording) is None)
+        check_own_gradients(program, keys, discards_a_step)
         return program, Binding(recording, program, keys, self.left, self.totals, self.finishing, sources)
 
     def _give(self, op: str, refs: Sequence[Ref | None], like: Sequence[Ref], dims: Sequence[int]) -> int:

@@ -27,6 +27,7 @@ class Starts:
     def __init__(self, recorder: Recorder, flags_for: Callable[[Nest], Tensor | None]) -> None:
         self.recorder, self.flags_for = recorder, flags_for
         self.hooks_output = False  # whether a step hooks its entering state, which is also the output before
+        self.discards_a_step = False  # whether it computes both steps, and picks one
         self.neutral = True  # whether the program is as good as one without starts, for a call that has none
 
     def __call__(
@@ -45,7 +46,7 @@ class Starts:
             with _Watched(self.recorder) as ordinary:
                 ordinary.result = step(tree_map(Tensor.clone, x_t), trial := copied(state))
             if (values := _constants_of(opening, ordinary, leaves(trial))) is None:
-                self.neutral = False
+                self.neutral, self.discards_a_step = False, True
                 y, state = step(x_t, select(flags, detached(new_state), state, dim))  # any finite state will do
                 return select(flags, new_y, y, 0), select(flags, new_state, state, dim)
             start = refill(state, map(torch.full_like, leaves(state), values))

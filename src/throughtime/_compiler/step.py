@@ -252,7 +252,7 @@ def _lowered(
         raise Unsupported("it puts a hook on its incoming state, which is also the output of the step before")
     if len({root.tensor.device for root in recording.roots if root.ref.shape}) > 1:
         raise Unsupported("it uses more than one device")
-    binding = lower(recording, len(leaves(x_t)), dims, batch)[1]
+    binding = lower(recording, len(leaves(x_t)), dims, batch, starts.discards_a_step)[1]
     return CompiledStep(
         binding, variant, starts.neutral, not source.roots, Packing(x_t), Packing(y_t), Packing(after, dims)
     )
