@@ -107,7 +107,7 @@ def clocked(**flags):
     return tt.Cell(Clocked().double(), init=Clocked.start, batch_dim={"h": 0, "t": None, "gain": None}, **flags)
 
 
-@pytest.mark.parametrize("memory", [None, "200KiB"])
+@pytest.mark.parametrize("memory", [None, "210KiB"])
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_a_tensor_with_no_batch_gets_its_gradient(window, compiled, memory):
