@@ -128,12 +128,25 @@ def test_a_row_that_waits_to_start_still_does_unless_it_is_given_a_state(how):
     assert rnn.step(torch.zeros(3, 1)).flatten().tolist() == [3, 1, 7]
 
 
-def test_writing_to_the_state_is_setting_it():
-    ours, expected = (tt.Stateful(zoo.make("gru"), window=tt.Sliding(4)) for _ in range(2))
+WRITES = {
+    "in place": lambda h: h[:, 0].zero_(),
+    "through data": lambda h: h.data.zero_(),
+    "new data": lambda h: setattr(h, "data", h.data / 2),
+    "through numpy": lambda h: h.numpy().fill(0.5),
+}
+
+
+@pytest.mark.parametrize("window", [tt.Sliding(4), tt.Overlap(3), tt.RealTime()], ids=str)
+@pytest.mark.parametrize(("write", "detached"), [*((name, False) for name in WRITES), ("through data", True)])
+def test_writing_to_the_state_is_setting_it(window, detached, write):
+    ours, expected = (tt.Stateful(zoo.make("gru"), window=window) for _ in range(2))
     x = series(6)
     gradient(ours, x)
-    ours.state[:, 0] = 0
-    expected.state = ours.state.clone()
+    h = ours.state
+    if detached:
+        ours.detach()
+    WRITES[write](h)
+    expected.state = h.clone()
     oracle.close(gradient(ours, x[:2]), gradient(expected, x[:2]))
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._autograd.attach import refuse_transforms
 from .._autograd.capture_mode import watching
+from .._autograd.digest import checksum
 from .._checkpoint.bounded import Budget
 from .._interface.inputs import as_ids, as_rows
 from .._interface.layer import Layer, States
@@ -34,6 +35,19 @@ from .stream import Segment, Stream, restarted
 from .windows.window import WHOLE, Call, Carry, Window
 
 
+class _Read(NamedTuple):
+    """A tensor of the state, as it was when the user got it."""
+
+    tensor: Tensor
+    version: int
+    values: Tensor | None  # a checksum, because a write through ``.data`` or NumPy leaves the version as it is
+
+    def was_written(self) -> bool:
+        if version_of(self.tensor) != self.version:
+            return True
+        return self.values is not None and not torch.equal(checksum(self.tensor).to(self.values), self.values)
+
+
 class Carrier(FollowsConversions):
     """The private base class of `Stateful`.
 
@@ -54,7 +68,7 @@ class Carrier(FollowsConversions):
     _unbatched = False  # whether the last call had no batch axis, so that the state is shown with none
     _served = False  # whether the last call had ``rows=``, so that `reset` accepts rows that do not exist yet
     _placed: Placements = ()  # empty while there is no state
-    _read: list[tuple[Tensor, int]]  # the state's tensors and versions, if it has been handed out since the last call
+    _read: list[_Read]  # empty unless the state has been handed out since the last call
 
     def _forget(self) -> None:
         self._commit(Stream(Carry([None] * len(self._listed()))))
@@ -172,7 +186,7 @@ class Carrier(FollowsConversions):
         stream = self._stream if isinstance(self._stream, Stream) else self._stream.stream()
         if stream.segment is not None and stream.segment.reached:
             stream = stream.cut()
-        if self._read and any(version_of(leaf) != version for leaf, version in self._read):
+        if self._read and any(each.was_written() for each in self._read):
             stream = stream.with_state(self._layer(1), stream.carry.state, stream.batch, stream.segment)
         if has_moved(self._placed):
             stream = stream.converted(detached(followed(self._placed, stream.carry.state)))
@@ -185,6 +199,16 @@ class Carrier(FollowsConversions):
         elif not placed or has_moved(placed):
             placed = placements(self._listed())
         self.__dict__.update(_stream=stream, _read=[], _placed=placed)
+
+    def _commit_read(self, stream: Stream) -> None:
+        """Store the stream, whose state the user holds. A write to that state counts as assigning it."""
+        self._commit(stream)
+        windowed = stream.carry.history is not None
+        self.__dict__["_read"] = [
+            _Read(leaf, version_of(leaf), checksum(leaf) if windowed else None)
+            for leaf in leaves(stream.carry.state)
+            if not leaf.is_inference()
+        ]
 
     @contextmanager
     def _set_aside(self, blank: bool) -> Iterator[None]:

@@ -17,7 +17,6 @@ from .._nest import Nest, as_tensors, copied, copy_up_to, describe, leaves, tree
 from .._torch_private import (
     forward_hooks_of,
     forward_pre_hooks_of,
-    version_of,
 )
 from .arguments import BLANK, Backend, context_of, flipped, masks_of, states_of, time_first
 from .carrier import Carrier, check_batch, refuse_nesting
@@ -153,9 +152,8 @@ class Stateful(Carrier):
         assigned, and the window's stored activations are cleared.
         """
         stream = self._current()
-        self._commit(stream)
+        self._commit_read(stream)
         state = stream.carry.state
-        self.__dict__["_read"] = [(leaf, version_of(leaf)) for leaf in leaves(state) if not leaf.is_inference()]
         if all(own is None for own in state):
             return None
         if stream.batch == 1 and (self._unbatched or self.batched is False):
@@ -338,9 +336,8 @@ class Stateful(Carrier):
         A backward pass does this for you, unless you passed ``auto_detach=False``. The window keeps its stored
         activations, so later gradients still reach the steps inside it.
         """
-        read = [(leaf, version_of(leaf)) for leaf, _ in self._read]
-        self._commit(self._current().cut())
-        self.__dict__["_read"] = read
+        stream = self._current().cut()
+        self._commit_read(stream) if self._read else self._commit(stream)
 
     def reset(self, rows: Any = None) -> None:
         """Forgets the state, so that the next step begins a new sequence. No later gradient reaches the steps before.
