@@ -68,6 +68,8 @@ SMOOTH = [
     lambda a, b, w: F.layer_norm(pairs(a), (2,), eps=0.1).flatten(1) + F.group_norm(b, 1, w.vector, w.linear.bias, 0.1),
     lambda a, b, w: w.linear(a) + b @ w.linear.weight + (w.linear.weight @ a.T).T + (b @ w.vector)[:, None],
     lambda a, b, w: w.half_linear(halves(a)).flatten(1) + F.linear(b[:, 1:], w.linear.weight[:, 1:] * w.scalar),
+    lambda a, b, w: torch.addmm(w.vector, a, w.linear.weight, beta=0.5, alpha=0.7) + b,
+    lambda a, b, w: torch.baddbmm(w.scalar, halves(a) @ halves(b).mT, halves(a), beta=0.3).flatten(1),
     lambda a, b, w: torch.baddbmm(halves(b), halves(a) @ halves(b).mT, halves(a), alpha=0.1).flatten(1),
     lambda a, b, w: (
         a.flip(1)

@@ -286,7 +286,9 @@ def multinomial(odds: Symbol, samples: int, replacement: bool = False) -> Symbol
 def addmm(base: Symbol, product: Any, beta: float, alpha: float) -> Symbol:
     if not isinstance(product, Symbol):
         raise Unsupported("it adds to a sum over the batch")
-    return alpha * product if beta == 0 else alpha * product + (base if beta == 1 else beta * base)
+    if beta == 0:
+        return alpha * product
+    return alpha * product + (base if beta == 1 else beta * base.broadcast(product.shape))
 
 
 def _column(vector: Symbol) -> Symbol:
