@@ -196,3 +196,9 @@ def test_bad_input_is_refused_with_the_way_out(layers, x, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tt.unroll(layers, x, **options)
     assert NORMED[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_cell_that_cannot_take_none_is_told_about_init(compiled):
+    with pytest.raises(TypeError, match="Cell an init="):
+        tt.unroll(tt.Cell(lambda x_t, h: (x_t + h, x_t + h), compile=compiled), X)

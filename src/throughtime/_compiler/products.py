@@ -59,7 +59,7 @@ def _vectors(*symbols: Symbol) -> tuple[list[list[int]], int]:
     arrays = [each.ids.reshape(count, -1) for each in symbols]
     inner = elements.layout(*(ids[:, column] for ids in arrays for column in (0, -1)))
     if (groups := count // elements.batch) > _MOST_GROUPS:
-        raise Unsupported("it takes too many products in one row")
+        raise Unsupported(f"it multiplies more than {_MOST_GROUPS} vectors of one row by a matrix in one operation")
     found = []
     for ids in arrays:
         width = ids.shape[1]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._autograd.capture_mode import address
 from .._autograd.parts import parts_of
@@ -14,6 +14,11 @@ from .._compiler.trial import unnoticed
 from .._nest import Dims, Nest, constants, describe, leaves, tree_map
 from .._torch_private import buffers_of, traced, transformed
 from .borrowing import Wrapper
+
+_GOT_NONE = (
+    "The cell was called with state=None, because a sequence starts here. If it cannot take None, give tt.Cell an "
+    "init=, such as init=lambda x_t: x_t.new_zeros(len(x_t), size)."
+)
 
 
 class Recurrent(Wrapper):
@@ -59,9 +64,10 @@ class Recurrent(Wrapper):
 
     def _pair(self, result: Any, advice: str) -> tuple[Nest, Nest]:
         if not isinstance(result, tuple | list) or len(result) != 2:
+            got = f"one tensor of shape {describe(result)}" if isinstance(result, Tensor) else describe(result)
             raise TypeError(
                 f"{type(self).__name__} expects {type(self.module).__name__} to return (output, state), "
-                f"but got {describe(result)}. {advice}"
+                f"but got {got}. {advice}"
             )
         return result[0], result[1]
 
@@ -134,7 +140,12 @@ class Cell(Recurrent):
             )
         if state is None and self.init is not None:
             state = self.init(x_t)
-        result = self._evaluate(x_t, state, *([context] if self.takes_context else []))
+        try:
+            result = self._evaluate(x_t, state, *([context] if self.takes_context else []))
+        except (TypeError, AttributeError) as error:
+            if state is None:
+                error.add_note(_GOT_NONE)
+            raise
         if self.output is not None:
             return self.output(result), result
         return self._pair(result, "If it returns the state alone, pass output=, a function from the state to y_t.")
