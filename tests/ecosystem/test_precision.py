@@ -1,9 +1,13 @@
 """Autocast and GradScaler, against plain autograd in float32."""
 
 import oracle
+import pytest
 import torch
 import zoo
 from ecosystem.modes import SEGMENTS, Model, every_mode, every_mode_with, inputs, learning, some_starts, stateful
+from torch import nn
+
+import throughtime as tt
 
 
 def distance(found, expected):
@@ -25,6 +29,28 @@ def test_autocast(name, window, bounded):
         with torch.autocast("cpu", torch.bfloat16):
             loss = model(x[at], target[at], starts[at])
         assert distance(oracle.gradients(loss, learning(model)), model.expected(x, target, at, starts)) < 0.03
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("options", [{}, {"lengths": [40, 7, 31]}, {"memory": "180KiB"}], ids=str)
+def test_small_layers_keep_their_kernels_under_autocast_and_give_its_dtype(kind, dtype, options):
+    torch.manual_seed(0)
+    rnn, x, dy = kind(3, 20, 2), torch.randn(40, 3, 3), torch.randn(40, 3, 20)
+    weights = list(rnn.parameters())
+    expected = oracle.gradients((tt.unroll(rnn, x, backend="torch", **options)[0] * dy).sum(), weights)
+    with torch.autocast("cpu", dtype):
+        assert "fused kernel" in str(tt.explain(rnn, x))
+        y, state = tt.unroll(rnn, x, **options)
+    assert {each.dtype for each in oracle.tensors((y, state))} == {dtype}
+    assert distance(oracle.gradients((y * dy).sum(), weights), expected) < 0.005
+
+
+def test_wide_layers_get_the_products_of_autocast():
+    rnn, x = nn.LSTM(3, 128), torch.randn(8, 32, 3)
+    assert "fused kernel" in str(tt.explain(rnn, x))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "torch is faster" in str(tt.explain(rnn, x))
 
 
 @every_mode_with("name", "cells", "cell")

@@ -75,6 +75,20 @@ def faster(shape: Shape, batch: int, steps: int, training: bool) -> bool:
     return looped <= (600_000 if hidden <= 160 else 200_000 if training and steps >= 8 else 300_000)
 
 
+def faster_than_autocast(shape: Shape, batch: int, steps: int) -> bool:
+    """Whether the kernels, which compute in float32, beat torch's call under autocast.
+
+    Where the processor has bfloat16 products, they are about twice as fast. They win for wide layers, once there are
+    enough rows to pay for casting the weights. The answer is the same with and without a gradient, because
+    ``memory=`` runs steps both ways and compares the results.
+    """
+    kind, layers, inputs, hidden, _, _ = shape
+    each_layer = (4 if kind == "LSTM" else 3) * hidden * (inputs + (2 * layers - 1) * hidden) // layers
+    limit = (50_000 if kind == "LSTM" else 220_000) * (3 if batch <= 8 else 1)
+    small = steps * batch <= 32 or each_layer <= limit
+    return small and steps > 1 and faster(shape, batch, steps, True) and faster(shape, batch, steps, False)
+
+
 def _left_to_torch(plan: Plan, rows: int, least_work: int) -> list[int]:
     """The indices of the weights that are large, and whose product with `rows` rows is worth a call of torch.
 

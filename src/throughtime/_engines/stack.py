@@ -51,9 +51,10 @@ class Stack:
             if (obstacle := obstacle or cpu.available()) is not None:
                 raise ValueError(f'The fused kernels cannot run these layers: {obstacle}. Use backend="auto".')
             return cpu.ENGINE
-        if obstacle is not None or (not taped and torch.is_autocast_enabled("cpu")):
+        if obstacle is not None or not cpu.faster(self.shape, batch, self.steps, taped or torch.is_grad_enabled()):
             return otherwise
-        if not cpu.faster(self.shape, batch, self.steps, taped or torch.is_grad_enabled()):
+        lowered = not taped and torch.is_autocast_enabled("cpu")
+        if lowered and not cpu.faster_than_autocast(self.shape, batch, self.steps):
             return otherwise
         if (failure := cpu.available()) is None:
             return cpu.ENGINE
@@ -100,7 +101,8 @@ class Stack:
     ) -> tuple[Tensor, State]:
         """Run under autograd. `every`, for an engine that `gives_all_states`, gives each step's state."""
         watch, grad = watching(), torch.is_grad_enabled()
-        engine = self.engine(x.shape[1], grad and watch is not None and watch.lasting)
+        taped = grad and watch is not None and watch.lasting
+        engine = self.engine(x.shape[1], taped)
         x, state = self.cast(x, state)
         if engine is None and grad and not x.is_cpu and self._fewer_on_tape(x):
             engine = torch_tape.ENGINE
@@ -109,16 +111,13 @@ class Stack:
         tensors = [x, *state, *(initial or ()), *self.weights]
         if not grad or not any(tensor.requires_grad for tensor in tensors):
             tape = self.new_tape(len(x), x.shape[1]) if engine.needs_tape else None
-            return self.forward(engine, x, state, masks, initial, noise, tape, every)
-        job = (self, engine, masks, noise, every, initial is not None)
-        if watch is None:
-            y, *after = _apply(job, *tensors)
+            y, state = self.forward(engine, x, state, masks, initial, noise, tape, every)
         else:
-            tensors = [localise(tensor) for tensor in tensors]
-            with DisableTorchFunction():
-                y, *after = _apply(job, *tensors)
-                watch.saw_made((y, after))
-        return y, tuple(after)
+            y, state = _as_one_node((self, engine, masks, noise, every, initial is not None), tensors)
+        replaces_torch = engine is cpu.ENGINE and self.backend == "auto" and not (taped or every)
+        if replaces_torch and masks.starts is None and (lower := autocast_dtype(x.device)) is not None:
+            return y.to(lower), tuple(part.to(lower) for part in state)  # the dtype that torch's own call gives
+        return y, state
 
     def forward(
         self,
@@ -193,6 +192,17 @@ class _Steps(torch.autograd.Function):
 
 
 _apply = bare_apply(_Steps)
+
+
+def _as_one_node(job: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Tensor, State]:
+    if (watch := watching()) is None:
+        y, *after = _apply(job, *tensors)
+    else:
+        tensors = [localise(tensor) for tensor in tensors]
+        with DisableTorchFunction():
+            y, *after = _apply(job, *tensors)
+            watch.saw_made((y, after))
+    return y, tuple(after)
 
 
 def _by_autograd(
