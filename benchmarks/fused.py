@@ -1,6 +1,6 @@
 """Built-in layers through `tt.unroll`, forward plus backward, against torch's own modules and a JAX scan.
 
-python benchmarks/fused.py [headline] [wide] [autocast] [jax] [step] [fading] [sweep]
+python benchmarks/fused.py [headline] [wide] [jax] [step] [fading] [sweep]
 """
 
 import importlib.util
@@ -114,27 +114,6 @@ def wide():
         yield speedup(name, *in_turn(work.ours, work.torch, seconds=3), f"`nn.{sizes[0]}`")
 
 
-def autocast():
-    """Small layers stay on the float32 kernels under autocast, and wide ones get torch's bfloat16 products."""
-
-    def lowered(work, forward):
-        def run():
-            with torch.autocast("cpu", torch.bfloat16):
-                y = forward(work.rnn, work.x)[0]
-            return torch.autograd.grad(y, work.wanted, work.dy.to(y.dtype))
-
-        return run
-
-    for sizes in (HEADLINE[0], HEADLINE[3], WIDE[1][0]):
-        work = Work(*sizes)
-        wide = f" of {sizes[-1]:,} inputs" if sizes[-1] > 1 else ""
-        times = in_turn(lowered(work, tt.unroll), lowered(work, nn.Module.__call__), seconds=3)
-        yield speedup(f"Under bfloat16 autocast: {work.name}{wide}", *times, f"`nn.{sizes[0]}` under autocast")
-    work = Work("LSTM", 1, 512, 32, 32, 8)
-    times = in_turn(lowered(work, tt.unroll), work.ours, seconds=3)
-    yield speedup(f"Under bfloat16 autocast: {work.name}", *times, "ours in float32")
-
-
 def against_jax():
     if importlib.util.find_spec("jax") is not None:
         for sizes in HEADLINE:
@@ -187,7 +166,6 @@ def sweep():
 PARTS = {
     "headline": headline,
     "wide": wide,
-    "autocast": autocast,
     "jax": against_jax,
     "step": step,
     "fading": fading,
