@@ -32,7 +32,7 @@ def test_finite_values_that_overflow_ruin_nothing(learner_of):
     rnn, head = model("GRU", inputs=1)
     with torch.no_grad():
         rnn.weight_ih_l0.fill_(4)
-        rnn.bias_ih_l0[0] = -torch.inf  # meets the +inf of a huge input
+        rnn.bias_hh_l0[0] = -torch.inf  # meets the +inf of a huge input, which a fused multiply-add would not form
     x, y = data(8, inputs=1)
     x[2, 0], y[5, 1] = 3e38, 1e30
     learner = learner_of(rnn, head)
