@@ -358,6 +358,25 @@ def test_an_output_keeps_its_value_when_the_next_step_updates_the_state_in_place
     torch.testing.assert_close((y, torch.autograd.grad(y, x, dy)), (expected, torch.autograd.grad(expected, x, dy)))
 
 
+@pytest.mark.parametrize("window", [None, tt.Overlap(9)])
+@pytest.mark.parametrize("init", [None, torch.zeros_like])
+@pytest.mark.parametrize("lengths", [None, [6, 4], [1, 6]])
+def test_starts_and_padding_do_not_hide_that_a_cell_updates_its_state_in_place(window, init, lengths):
+    def copying(x_t, h):
+        return running_sum(x_t, None if h is None else h.clone())
+
+    x, dy = torch.randn(8, 2, 3, dtype=torch.float64, requires_grad=True), torch.randn(6, 2, 3, dtype=torch.float64)
+    for steps, rows in itertools.product([[0], [1], [2], [0, 1], [1, 3], [1, 2, 3]], [0, slice(None)]):
+        starts, found = torch.zeros(6, 2, dtype=torch.bool), []
+        starts[steps, rows] = True
+        for step in (running_sum, copying):
+            rnn = tt.Stateful(tt.Cell(step, init=init), window=window)
+            rnn(x[:2])
+            y = rnn(x[2:], starts=starts, lengths=lengths)
+            found.append((y, torch.autograd.grad(y, x, dy)))
+        torch.testing.assert_close(*found)
+
+
 def test_a_cell_that_overwrites_an_earlier_output_only_now_and_then_raises_an_error():
     def step(x_t, h):
         if h is not None and x_t.sum() < 0:

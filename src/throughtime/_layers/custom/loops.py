@@ -124,7 +124,7 @@ class CellLoop(AutogradLayer):
                     with _NOTHING if cause is None else Unmixed(cause, self.modules):
                         y_t, state[i] = each.run(y_t, state[i], starting, real)
                 unchecked = unchecked and real is None
-                outputs.add(y_t)
+                outputs.add(y_t, starting is not None or real is not None)
                 if every:
                     states.append(tree_map(Tensor.clone, state))
         check_nests(state, outputs.steps[0], y_t)

@@ -10,29 +10,34 @@ from ..._torch_private import DisableTorchFunction, version_of
 class Outputs:
     """A cell that updates its state in place also overwrites the previous output, if that is the same tensor.
 
-    Copying every output would slow down all cells. So with gradients on, only the first output is copied. If the second
-    step writes to the original, all later outputs are copied too. If not, the copy is dropped, and costs no memory.
+    Copying every output would slow down all cells. So with gradients on, outputs are copied only until a step shows
+    whether the cell does this. If the step writes to the previous output, all later outputs are copied too. If not,
+    that output's copy is dropped, and costs no memory.
     """
 
     def __init__(self, count: int) -> None:
         self.steps: list[Nest] = []
         self._count, self._copies = count, not torch.is_grad_enabled() or torch.compiler.is_compiling()
+        self._undecided, self._masked = not self._copies, False
         self._watched: list[tuple[Tensor, int]] = []  # with their versions
-        self._original: Nest = None  # the first output
+        self._original: Nest = None  # the previous output, while undecided
+        self._latest = 0  # where its tensors begin in `_watched`
 
-    def add(self, y_t: Nest) -> None:
-        done = len(self.steps)
-        if done == 1 and not self._copies:
-            if self._overwritten():
-                self._copies, self._watched = True, []
+    def add(self, y_t: Nest, masked: bool) -> None:
+        """A step is `masked` if it has starts or padding. These copy the state, which hides what the cell does."""
+        if self._undecided and self.steps:
+            if self._overwritten(self._latest):
+                self._copies, self._undecided = True, False
+                del self._watched[self._latest :]
             else:
-                self.steps[0] = self._original
-        if done + 1 < self._count:
+                self.steps[-1], self._undecided = self._original, masked or self._masked
+        if len(self.steps) + 1 < self._count:
             if not self._copies:
+                self._latest = len(self._watched)
                 with DisableTorchFunction():
                     self._watched += [(leaf, version_of(leaf)) for leaf in leaves(y_t) if not leaf.is_inference()]
-            if self._copies or not done:
-                self._original, y_t = y_t, tree_map(Tensor.clone, y_t)
+            if self._copies or self._undecided:
+                self._original, self._masked, y_t = y_t, masked, tree_map(Tensor.clone, y_t)
         self.steps.append(y_t)
 
     def stacked(self) -> Nest:
@@ -44,6 +49,6 @@ class Outputs:
             )
         return gather(torch.stack, self.steps)
 
-    def _overwritten(self) -> bool:
+    def _overwritten(self, first: int = 0) -> bool:
         with DisableTorchFunction():
-            return any(version_of(leaf) != version for leaf, version in self._watched)
+            return any(version_of(leaf) != version for leaf, version in self._watched[first:])
