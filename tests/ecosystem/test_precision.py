@@ -42,8 +42,36 @@ def test_small_layers_keep_their_kernels_under_autocast_and_give_its_dtype(kind,
     with torch.autocast("cpu", dtype):
         assert "fused kernel" in str(tt.explain(rnn, x))
         y, state = tt.unroll(rnn, x, **options)
-    assert {each.dtype for each in oracle.tensors((y, state))} == {dtype}
+    assert y.dtype is dtype
+    assert {each.dtype for each in oracle.tensors(state)} == {torch.float32}
     assert distance(oracle.gradients((y * dy).sum(), weights), expected) < 0.005
+
+
+@pytest.mark.parametrize("way", ["auto", "torch", "hooked", "starts", "bidirectional"])
+@pytest.mark.parametrize("length", [4, 200])
+def test_autocast_does_not_round_away_a_slowly_changing_state(way, length):
+    torch.manual_seed(0)
+    gru, x = nn.GRU(2, 16, bidirectional=way == "bidirectional"), torch.ones(200, 3, 2)
+    with torch.no_grad():
+        gru.bias_ih_l0[16:32] += 4  # the update gate, which gives it a long memory
+    if way == "hooked":
+        gru.register_forward_hook(lambda *_: None)
+
+    def ours(piece, state):
+        starts = torch.zeros(length, 3, dtype=torch.bool) if way == "starts" else None
+        if starts is not None:
+            starts[1, 0] = True  # of a row that is not compared
+        return tt.unroll(gru, piece, state, starts=starts, backend="auto" if way == "auto" else "torch")
+
+    def run(layer, lowered):
+        state = None
+        with torch.autocast("cpu", torch.bfloat16, enabled=lowered):
+            for piece in x.split(length):
+                y, state = layer(piece, state)
+        return y[-1, 1:].float(), oracle.gradients(y[-1, 1:].float().sum(), list(gru.parameters()))
+
+    for exact, plain, found in zip(run(gru, False), run(gru, True), run(ours, True), strict=True):
+        assert distance(found, exact) < 1.2 * distance(plain, exact) + 0.004
 
 
 def test_wide_layers_get_the_products_of_autocast():

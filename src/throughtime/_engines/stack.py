@@ -116,7 +116,7 @@ class Stack:
             y, state = _as_one_node((self, engine, masks, noise, every, initial is not None), tensors)
         replaces_torch = engine is cpu.ENGINE and self.backend == "auto" and not (taped or every)
         if replaces_torch and masks.starts is None and (lower := autocast_dtype(x.device)) is not None:
-            return y.to(lower), tuple(part.to(lower) for part in state)  # the dtype that torch's own call gives
+            return y.to(lower), state  # as `torch_autograd.whole` does
         return y, state
 
     def forward(

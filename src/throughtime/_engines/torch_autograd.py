@@ -69,15 +69,17 @@ def whole(
     shape: Shape, weights: Sequence[Tensor], x: Tensor, state: State, bidirectional: bool = False
 ) -> tuple[Tensor, State]:
     """Torch's fused call: cuDNN on CUDA, oneDNN for a float32 LSTM on the CPU."""
-    if x.is_cpu and (lower := autocast_dtype(x.device)) is not None and x.dtype is not torch.float64:
+    lower = autocast_dtype(x.device) if x.is_cpu and x.dtype is not torch.float64 else None
+    if lower is not None:
         # Torch asks whether oneDNN has the input's dtype, and only then lets autocast change that dtype.
-        x, state = x.to(lower), tuple(part.to(lower) for part in state)
+        # The state is not lowered, because its small changes would be rounded away.
+        x = x.to(lower)
     state = tuple(part.contiguous() for part in state)
     call = getattr(torch, shape.kind.lower())
     # With no dropout, `train` only tells cuDNN to keep what a backward pass needs, which frozen layers need too.
     args = (weights, shape.bias, shape.layers, 0.0, torch.is_grad_enabled(), bidirectional, False)
     y, *after = call(x, state if shape.kind == "LSTM" else state[0], *args)
-    return y, tuple(after)
+    return y if lower is None else y.to(lower), tuple(after)
 
 
 def _cell(shape: Shape, weights: Sequence[Tensor], x_t: Tensor, state: State) -> State:

@@ -24,13 +24,14 @@ def call_module(module: nn.RNNBase, x: Nest, state: Nest) -> tuple[Nest, Nest]:
     """``module(x, state)`` for a packed `x`, or for one that has time first whatever the module's flag says."""
     flip = module.batch_first and isinstance(x, Tensor)
     data = leaves(x)[0]
-    # Autocast may have lowered either. On the CPU it needs both lowered: see `torch_autograd.whole`.
+    # Under autocast on the CPU, the input is lowered and the state is not: see `torch_autograd.whole`.
     lower = autocast_dtype(data.device) if data.is_cpu and data.dtype is not torch.float64 else None
     if lower is not None:
         x = x.to(lower)
-    state = tree_map(lambda part: part.to(lower or data.dtype).contiguous(), state)
+    state = tree_map(lambda part: part.to(data.dtype if lower is None else torch.float32).contiguous(), state)
     with backward_in_eval([module], data.device):
         y, state = module(x.transpose(0, 1) if flip else x, tuple(state) if isinstance(state, list) else state)
+    y = y if lower is None else y.to(lower)
     return y.transpose(0, 1) if flip else y, state
 
 
