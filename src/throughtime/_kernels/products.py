@@ -105,6 +105,11 @@ def _emit_tile(builder: Any, args: Any, first: Any, height: int, offsets: list[A
         emit_store(builder, at, builder.load(sums[i, j]), count)
 
 
+def _tallest(width: int) -> int:
+    """The most rows for which a tile's sums, its shorter side and one vector of its longer side fit the registers."""
+    return max(height for height in range(1, 9) if height * width + min(height, width) + 1 <= REGISTERS)
+
+
 def _emit_panel(builder: Any, args: Any) -> None:
     """Emit the tiles for every width of a panel, the tallest first.
 
@@ -115,7 +120,7 @@ def _emit_panel(builder: Any, args: Any) -> None:
     vectors = builder.select(narrow, I64(0), builder.sdiv(builder.add(columns, I64(LANES - 1)), I64(LANES)))
     for width in range(_WIDEST + 1):
         with builder.if_then(builder.icmp_signed("==", vectors, I64(width))):
-            tallest = min(8, (REGISTERS - 4) // width) if width else 4
+            tallest = _tallest(width) if width else 4
             done = I64(0)
             for height in sorted({tallest, min(tallest, 4), 2, 1} if width else {tallest, 1}, reverse=True):
                 stop = builder.sub(rows, builder.urem(builder.sub(rows, done), I64(height)))
