@@ -7,6 +7,7 @@ import pickle
 import random
 import sys
 import types
+from dataclasses import dataclass
 
 import cells
 import numpy as np
@@ -237,6 +238,19 @@ def test_a_cell_that_clips_its_gradient_gives_each_output_its_own_backward_pass(
     mix, x = nn.Linear(3, 3), torch.randn(9, 2, 3, requires_grad=True)
     layers = both(lambda x_t, h: clipped(0.9 * h + mix(x_t + h).tanh(), hook), lambda h: h, init=torch.zeros_like)
     alike(layers, x, [x, *mix.parameters()], window=window)
+
+
+def test_the_state_may_be_a_dataclass_that_has_never_been_copied():
+    @dataclass
+    class Total:
+        value: torch.Tensor
+
+    def step(x_t, state):
+        state = Total(x_t if state is None else state.value + x_t)
+        return state.value, state
+
+    x = torch.randn(5, 2, 3)
+    torch.testing.assert_close(tt.unroll(tt.Cell(step, compile=True), x)[0], x.cumsum(0))
 
 
 def test_what_a_first_step_sets_up_stays():

@@ -44,6 +44,9 @@ _NEVER_CALLED = {
     "__getstate__",
     "__setstate__",
     "__init_subclass__",
+    # From Python 3.14, these close over the class's own dict, to which `copy` and `pickle` add a cache.
+    "__annotate__",
+    "__annotate_func__",
 }
 
 
