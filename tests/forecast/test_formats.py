@@ -154,7 +154,7 @@ def test_a_stray_cell_far_from_the_table_is_refused_before_the_sheet_is_loaded(r
         read(file.getvalue())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("name", ["€", "°C", "µ", "Preis (€) µS/cm"])
 @pytest.mark.parametrize("cell", ["{}", "€{}", "{} °C"])
 def test_signs_survive_in_short_files(read, encoding, name, cell):
@@ -162,6 +162,13 @@ def test_signs_survive_in_short_files(read, encoding, name, cell):
     for end in ("", "\n"):  # an even number of bytes could be UTF-16 too
         table = read((content + end).encode(encoding))
         assert (table.names, table.values[:, 0].tolist()) == ([name, "x"], [3, 1, 7])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["Цена", "上午气温"])  # one byte of 上 is a line feed
+def test_utf_16_needs_no_byte_order_mark_in_any_script(read, encoding, name):
+    table = read(f"{name},x\n3,1\n1,2\n7,4\n".encode(encoding))
+    assert (table.names, table.values[:, 0].tolist()) == ([name, "x"], [3, 1, 7])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "UTF8", "latin-1", "utf-16", "utf-16-le", "mac_roman", "cp437"])

@@ -38,8 +38,11 @@ def check_size(lines: int = 0, cells: int = 0, columns: int = 0) -> None:
 
 
 def decode(data: bytes, encoding: str | None) -> str:
+    # UTF-16 with no byte order mark also fits the other encodings. It shows in the NUL beside every digit.
+    nuls_after = data[1:2000:2].count(0) - data[:2000:2].count(0)
+    likely = ["utf_16_le" if nuls_after > 0 else "utf_16_be"] if abs(nuls_after) > len(data[:2000]) // 4 else _ENCODINGS
     # A sample of one byte turns off the library's scoring, so the first encoding that fits the whole file wins.
-    choice = [encoding.lower().removesuffix("-sig")] if encoding else _ENCODINGS
+    choice = [encoding.lower().removesuffix("-sig")] if encoding else likely
     best = from_bytes(
         data, steps=1, chunk_size=1, threshold=100, cp_isolation=choice, preemptive_behaviour=False
     ).best()
