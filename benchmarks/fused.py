@@ -163,14 +163,7 @@ def sweep():
             yield speedup(f"{name} (the worst of batch 1, 7, 64, 256)", ours, peer, f"`nn.{kind}`")
 
 
-PARTS = {
-    "headline": headline,
-    "wide": wide,
-    "jax": against_jax,
-    "step": step,
-    "fading": fading,
-    "sweep": sweep,
-}
+PARTS = {"headline": headline, "wide": wide, "jax": against_jax, "step": step, "fading": fading, "sweep": sweep}
 
 
 def rows(parts=PARTS):

@@ -49,6 +49,12 @@ def available() -> str | None:
     return _failure
 
 
+def _weight_count(shape: Shape) -> int:
+    """How many weights the matrices of all layers hold."""
+    kind, layers, inputs, hidden, _, _ = shape
+    return (4 if kind == "LSTM" else 3) * hidden * (inputs + (2 * layers - 1) * hidden)
+
+
 def faster(shape: Shape, batch: int, steps: int, training: bool) -> bool:
     """Whether the kernels beat torch's own fused call.
 
@@ -56,9 +62,8 @@ def faster(shape: Shape, batch: int, steps: int, training: bool) -> bool:
     fit in a core's cache. Beyond that they win only where torch's cost for each call or step is the larger part. The
     limits come from sweeps on two cores, and leave a margin.
     """
-    kind, layers, inputs, hidden, _, _ = shape
-    gates = (4 if kind == "LSTM" else 3) * hidden
-    weights = gates * (inputs + (2 * layers - 1) * hidden)
+    kind, _, inputs, hidden, _, _ = shape
+    gates, weights = (4 if kind == "LSTM" else 3) * hidden, _weight_count(shape)
     looped = weights - gates * inputs if steps > 1 and gates * inputs >= large_weights.LARGE else weights
     # Torch's LSTM rearranges all its weights at each call, which takes as long as reading them for several steps.
     if kind == "LSTM" and steps > 1:
@@ -82,9 +87,8 @@ def faster_than_autocast(shape: Shape, batch: int, steps: int) -> bool:
     enough rows to pay for casting the weights. The answer is the same with and without a gradient, because
     ``memory=`` runs steps both ways and compares the results.
     """
-    kind, layers, inputs, hidden, _, _ = shape
-    each_layer = (4 if kind == "LSTM" else 3) * hidden * (inputs + (2 * layers - 1) * hidden) // layers
-    limit = (50_000 if kind == "LSTM" else 220_000) * (3 if batch <= 8 else 1)
+    each_layer = _weight_count(shape) // shape.layers
+    limit = (50_000 if shape.kind == "LSTM" else 220_000) * (3 if batch <= 8 else 1)
     small = steps * batch <= 32 or each_layer <= limit
     return small and steps > 1 and faster(shape, batch, steps, True) and faster(shape, batch, steps, False)
 

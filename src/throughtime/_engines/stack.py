@@ -115,8 +115,8 @@ class Stack:
         else:
             y, state = _as_one_node((self, engine, masks, noise, every, initial is not None), tensors)
         replaces_torch = engine is cpu.ENGINE and self.backend == "auto" and not (taped or every)
-        if replaces_torch and masks.starts is None and (lower := autocast_dtype(x.device)) is not None:
-            return y.to(lower), state  # as `torch_autograd.whole` does
+        if replaces_torch and masks.starts is None and (lower := torch_autograd.lowered_dtype(x)) is not None:
+            return y.to(lower), state
         return y, state
 
     def forward(

@@ -65,14 +65,20 @@ def _stack(
     return x, tuple(torch.stack(parts) for parts in zip(*last, strict=True))
 
 
+def lowered_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype to which a built-in layer's input and output are cast under CPU autocast, if any.
+
+    Torch asks whether oneDNN has the input's dtype, and only then lets autocast change that dtype. The state is not
+    lowered, because its small changes would be rounded away.
+    """
+    return autocast_dtype(x.device) if x.is_cpu and x.dtype is not torch.float64 else None
+
+
 def whole(
     shape: Shape, weights: Sequence[Tensor], x: Tensor, state: State, bidirectional: bool = False
 ) -> tuple[Tensor, State]:
     """Torch's fused call: cuDNN on CUDA, oneDNN for a float32 LSTM on the CPU."""
-    lower = autocast_dtype(x.device) if x.is_cpu and x.dtype is not torch.float64 else None
-    if lower is not None:
-        # Torch asks whether oneDNN has the input's dtype, and only then lets autocast change that dtype.
-        # The state is not lowered, because its small changes would be rounded away.
+    if (lower := lowered_dtype(x)) is not None:
         x = x.to(lower)
     state = tuple(part.contiguous() for part in state)
     call = getattr(torch, shape.kind.lower())

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._autograd.devices import backward_in_eval
-from ..._autograd.replay import autocast_dtype, random_state, set_random_state
+from ..._autograd.replay import random_state, set_random_state
+from ..._engines.torch_autograd import lowered_dtype
 from ..._interface.layer import States
 from ..._interface.masks import Masks
 from ..._nest import Nest, leaves, tree_map
@@ -24,9 +25,7 @@ def call_module(module: nn.RNNBase, x: Nest, state: Nest) -> tuple[Nest, Nest]:
     """``module(x, state)`` for a packed `x`, or for one that has time first whatever the module's flag says."""
     flip = module.batch_first and isinstance(x, Tensor)
     data = leaves(x)[0]
-    # Under autocast on the CPU, the input is lowered and the state is not: see `torch_autograd.whole`.
-    lower = autocast_dtype(data.device) if data.is_cpu and data.dtype is not torch.float64 else None
-    if lower is not None:
+    if (lower := lowered_dtype(data)) is not None:
         x = x.to(lower)
     state = tree_map(lambda part: part.to(data.dtype if lower is None else torch.float32).contiguous(), state)
     with backward_in_eval([module], data.device):
