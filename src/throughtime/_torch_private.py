@@ -92,6 +92,38 @@ keeps_graph = _find("torch._C._autograd:_get_current_graph_task_keep_graph", _ST
 profiler_announcement = _find("torch:ops.profiler._record_function_enter_new", "noticing FSDP inside a window")
 
 
+_refuse_hooks = _find("torch._C._autograd:_saved_tensors_hooks_disable", "torch.func inside a cell")
+
+
+class OwnSavedTensorHooks(torch.autograd.graph.saved_tensors_hooks):
+    """Hooks that also work inside ``torch.func.grad`` and its kin, which refuse to run under any others.
+
+    They must keep what `without_node` gives. Torch has no way to say so, so while such a block is open, the function
+    with which it refuses is replaced.
+    """
+
+    _lock, _open = threading.Lock(), list[Any]()  # the `pack_hook` of each block, on any thread
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        with self._lock:
+            self._open.append(self.pack_hook)
+            torch._C._autograd._saved_tensors_hooks_disable = _refuse_other_hooks
+
+    def __exit__(self, *error: Any) -> None:
+        with self._lock:
+            self._open.remove(self.pack_hook)
+            if not self._open:
+                torch._C._autograd._saved_tensors_hooks_disable = _refuse_hooks
+        super().__exit__(*error)
+
+
+def _refuse_other_hooks(message: str, *args: Any, **kwargs: Any) -> None:
+    hooks = saved_tensors_hooks_on_top(False)
+    if not (hooks and hooks[0] in OwnSavedTensorHooks._open and message.startswith("torch.func")):
+        _refuse_hooks(message, *args, **kwargs)
+
+
 def sequence_nr_of(node: Any) -> int:
     return _sequence_nr_method(node)()
 
@@ -143,9 +175,23 @@ run_backward = _find_or("torch.autograd:Variable._execution_engine.run_backward"
 
 functorch_active = _find("torch._C:_are_functorch_transforms_active", _FUNC)
 _dual_level = _attribute("_current_level", _FUNC, torch.autograd.forward_ad)
+outside_transforms = _find("torch._C:_DisableFuncTorch", "torch.func inside a cell")
 is_functorch_wrapped = _find("torch._C._functorch:is_functorch_wrapped_tensor", _GRAPHS)
 _is_legacy_batched = _find("torch._C._functorch:is_legacy_batchedtensor", _FUNC)
 _is_batched = _find("torch._C._functorch:is_batchedtensor", _FUNC)
+
+
+_wrap_for_grad, _unwrap_for_grad, _level_of = (
+    _find(f"torch._C._functorch:{name}", "torch.func inside a cell")
+    for name in ("_wrap_for_grad", "_unwrap_for_grad", "maybe_get_level")
+)
+
+
+def without_node(tensor: Tensor) -> Tensor:
+    """What a saved-tensor hook may keep. Inside ``torch.func.grad``, ``detach`` would cut the outer graphs too."""
+    if not is_functorch_wrapped(tensor):
+        return tensor.detach()
+    return _wrap_for_grad(_unwrap_for_grad(tensor, level := _level_of(tensor)), level)
 
 
 def transformed() -> bool:
@@ -177,7 +223,8 @@ def traced() -> bool:
 
 
 _forward_mode_on = _find("torch._C:_is_fwd_grad_enabled", "tt.compile")
-own_call_of = _attribute("_compiled_call_impl", "tt.compile", nn.Module)  # what `Module.compile` has set, or None
+OWN_CALL = "_compiled_call_impl"  # what a module's call runs in place of its hooks and `forward`, if it is not None
+own_call_of = _attribute(OWN_CALL, "tt.compile", nn.Module)
 
 
 def inside_function() -> bool:

@@ -58,6 +58,19 @@ def test_what_is_derived_once_and_cached_keeps_its_gradient(way, cache):
     assert any(gradient.any() for gradient in oracle.tensors(found[0][1:]))
 
 
+@pytest.mark.parametrize("way", ["sliding", "sliding calls", "overlap", "memory", "framewise"])
+@pytest.mark.parametrize("transform", ["grad", "jacrev"])
+def test_torch_func_inside_a_function(way, transform):
+    x, source = torch.randn(12, 2, 4).double().requires_grad_(), torch.randn(4).double().requires_grad_()
+    linear, found, refuse = nn.Linear(4, 4).double(), [], torch._C._autograd._saved_tensors_hooks_disable
+    for run in WAYS[way]:
+        derivative = getattr(torch.func, transform)(lambda z, scale=source.exp(): (linear(z) * scale).tanh().sum())  # noqa: B008
+        total = run(lambda frames, d=derivative: torch.vmap(d)(frames), x)
+        found.append(oracle.gradients(total, [x, source, *linear.parameters()]))
+    oracle.close(*found)
+    assert torch._C._autograd._saved_tensors_hooks_disable is refuse
+
+
 @pytest.mark.parametrize("window", [tt.Sliding(4), tt.Overlap(3)], ids=str)
 @pytest.mark.parametrize("every", [1, 3])
 def test_weights_may_be_cached_for_each_update_of_a_stream(window, every):

@@ -1,6 +1,7 @@
 """`memory=`, bounded `Framewise` and `Frozen`."""
 
 import copy
+import random
 
 import numpy as np
 import oracle
@@ -78,13 +79,13 @@ def test_a_recomputation_that_would_differ_is_refused(window):
         call = lambda memory: tt.unroll(cell, torch.randn(20, 2, 3), window=window, memory=memory)[0]  # noqa: E731
         return call(oracle.least_memory(call)).sum()
 
-    cell, own = zoo.Gated(), torch.Generator()
+    cell, own = zoo.Gated(), random.Random(0)
     loss = run(tt.Cell(cell))
     cell.mix.weight.data += 1
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()
-    with pytest.raises(RuntimeError, match="own random generator"):
-        run(tt.Cell(lambda x_t, state: cell(x_t + torch.rand(3, generator=own), state))).backward()
+    with pytest.raises(RuntimeError, match="random generator"):
+        run(tt.Cell(lambda x_t, state: cell(x_t + own.random(), state))).backward()
     assert cell.mix.weight.grad is None
 
 

@@ -63,8 +63,8 @@ def test_a_piece_that_comes_out_in_another_order_is_refused(axis):
 
 @pytest.mark.parametrize("window", [None, tt.Overlap(3), tt.Sliding(4)], ids=str)
 def test_a_softmax_that_has_changed_is_refused(window):
-    own = torch.Generator()
-    rnn = stream(lambda _, z: 0.2 * (z * torch.rand((), generator=own)).softmax(1), window=window, memory="1MiB")
+    own = random.Random(0)
+    rnn = stream(lambda _, z: 0.2 * (z * own.random()).softmax(1), window=window, memory="1MiB")
     y = rnn(torch.randn(100, 2, 3).double())
     with pytest.raises(RuntimeError, match="other values"):
         y.square().sum().backward()

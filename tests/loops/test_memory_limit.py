@@ -94,6 +94,14 @@ def test_recomputed_turns_draw_the_same_numbers():
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
 
 
+def test_recomputed_turns_draw_the_same_numbers_from_a_generator_of_their_own():
+    model = model_with(
+        STEP + "h = h * torch.rand(SIZE, generator=own)", before="own = torch.Generator().manual_seed(3)"
+    )
+    x = series(100)
+    assert compiled_turns(compare(model, x, memory="120kB"), x) > 90
+
+
 def test_other_loops_are_no_error():
     model = model_with(STEP, before="for k in range(50):\n    n += k")
     assert compare(model, series(60), memory="1MiB")(series(60))["n"] == 1225

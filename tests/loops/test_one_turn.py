@@ -7,7 +7,7 @@ import logging
 
 import pytest
 import torch
-from loop_models import compare, compiled_turns, model_with, series
+from loop_models import compare, compiled_turns, define, model_with, series
 
 import throughtime as tt
 
@@ -126,29 +126,139 @@ def test_a_tensor_keeps_what_it_has_besides_its_values(body, after):
     compare(model_with(body, after=after), series(40))
 
 
-@pytest.mark.parametrize(
-    "body, loss",
-    [
-        ("outs.append(error)", lambda result: sum(each for each in result["outs"] if each.isfinite().all()).sum()),
-        ("outs.append(error)", lambda result: result["h"].sum()),
-        ("total = total + error", lambda result: result["h"].sum()),
-        ("h = h + error\nouts.append(h)", lambda result: result["outs"][12].sum()),
-    ],
-)
-def test_results_that_the_loss_leaves_out_may_be_nan(body, loss):
-    gap = "y = x.clone()\ny[20] = math.nan"
-    model, x = model_with(STEP + "error = (h - y[t]).square()\n" + body, before=gap), series(40)
-    expected = torch.autograd.grad(loss(model(x)), model.lin.weight)
-    torch.testing.assert_close(torch.autograd.grad(loss(tt.compile(model)(x)), model.lin.weight), expected)
-    assert compiled_turns(model, x) > 30
+GAP = "y = x.clone()\ny[20] = math.nan"
+ERROR = STEP + "error = (h - y[t]).square()\n"
+
+
+def finite_ones(result):
+    return sum(each for each in result["outs"] if each.isfinite().all()).sum()
+
+
+class Shifted(torch.autograd.Function):
+    """Its backward pass gives a gradient even for zeros."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + 1
 
 
 @pytest.mark.parametrize("memory", [None, "80kB"])
-def test_it_warns_if_it_cannot_leave_out_a_nan(memory):
-    gap = "y = x.clone()\ny[20] = math.nan"
-    model = model_with(STEP + "outs.append((nn.functional.dropout(h) - y[t]).square())", before=gap)
-    with pytest.warns(UserWarning, match="whose outputs the loss leaves out"):
-        tt.compile(model, memory=memory)(series(40))["outs"][9].sum().backward()
+@pytest.mark.parametrize(
+    "body, loss",
+    [
+        ("outs.append(error)", finite_ones),
+        ("outs.append(error)", lambda result: result["h"].sum()),
+        ("total = total + error", lambda result: result["h"].sum()),
+        ("h = h + error\nouts.append(h)", lambda result: result["outs"][12].sum()),
+        ("outs.append((h.square() * (t != 20)).sqrt())", lambda result: sum(result["outs"][:20]).sum()),
+        ("self.v = self.v + h\nouts.append(error * self.v)", finite_ones),
+        ("error.register_hook(lambda g: 2 * g)\nouts.append(error)", finite_ones),
+        ("outs.append(self.shifted(error))", finite_ones),
+        ("outs.append(self.shifted(h))", lambda result: result["outs"][12].sum()),
+    ],
+)
+def test_results_that_the_loss_leaves_out_give_no_gradient_even_if_they_are_nan(body, loss, memory):
+    model, x = model_with(ERROR + body, before=GAP), series(40).requires_grad_()
+    model.shifted = Shifted.apply
+    expected = torch.autograd.grad(loss(model(x)), [x, model.lin.weight])
+    found = torch.autograd.grad(loss(tt.compile(model, memory=memory)(x)), [x, model.lin.weight])
+    torch.testing.assert_close(found, expected)
+    assert compiled_turns(model, x) > 30
+
+
+@pytest.mark.parametrize("memory", [None, "80kB", "1GB"])
+def test_a_nan_is_left_out_of_turns_that_draw(memory):
+    body = "k = nn.functional.dropout(torch.ones_like(h))\nmore.append(k)\nouts.append((k * self.gain - y[t]).square())"
+    model, x = tt.compile(model_with(body, before=GAP), memory=memory), series(40)
+    result = model(x)
+    expected = sum((result["more"][t + 1] * model.gain - x[t]).square().sum() for t in range(40) if t != 20)
+    torch.testing.assert_close(*(torch.autograd.grad(each, model.gain) for each in (finite_ones(result), expected)))
+
+
+@pytest.mark.parametrize("memory", [None, "80kB"])
+@pytest.mark.parametrize(
+    "body, kept",
+    [
+        ("y = h\n" + STEP + "total = total + h.sum()", lambda model, result: result["y"]),
+        ("self.last = h\n" + STEP + "total = total + h.sum()", lambda model, result: model.last),
+        (
+            "y = self.v\nself.v = self.lin(self.v + x[t]).sin()\ntotal += self.v.sum()",
+            lambda model, result: result["y"],
+        ),
+    ],
+)
+def test_the_gradient_at_the_state_before_the_last_turn_is_whole(body, kept, memory):
+    model, x = model_with(body), series(40)
+
+    def gradient():
+        result = model(x)
+        return torch.autograd.grad(result["total"], kept(model, result))
+
+    expected = gradient()
+    tt.compile(model, memory=memory)
+    torch.testing.assert_close(gradient(), expected)
+    assert compiled_turns(model, x) > 30
+
+
+def test_the_gradient_at_an_earlier_state_is_an_error():
+    result = tt.compile(model_with("g = c\nc = h\n" + STEP + "total = total + h.sum()"))(series(40))
+    with pytest.raises(RuntimeError, match="one turn of a compiled loop"):
+        torch.autograd.grad(result["total"], result["g"])
+    with pytest.raises(RuntimeError, match="one turn of a compiled loop"):
+        result["g"].register_hook(abs)
+
+
+@pytest.mark.parametrize("memory", [None, "200kB"])
+def test_a_turn_may_use_torch_func(memory):
+    model = model_with("h = h + x[t] - 0.1 * torch.func.grad(lambda z: self.lin(z).sin().sum())(h)")
+    compare(model, series(30), order=1 if memory else 2, calls=2, memory=memory)
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_turn_may_take_the_gradient_at_its_state(follows):
+    body = "outs.append(torch.autograd.grad((h * c).sum(), h, create_graph=True)[0])\n" + STEP
+    model = model_with(body + f"c = {'h' if follows else 'c'}.sin()", before="h, c = h + self.gain, c + self.gain")
+    x = series(40)
+    assert (compiled_turns(compare(model, x), x) > 30) is not follows
+
+
+@pytest.mark.parametrize("memory", [None, "80kB"])
+@pytest.mark.parametrize(
+    "body, before",
+    [
+        (STEP + "outs.append((self.lin.weight @ h.T).T)", ""),
+        (STEP + "outs.append(y[t] * 2)", "y = x.mT.contiguous().mT"),
+        ("h = 0.5 * h + x[t] * self.gain\nouts.append(h)\nself.last = h * 2", "h = h.T.contiguous().T"),
+        ("h = y[t] + 0.5 * h\nouts.append(h.detach())", "y = x.mT.contiguous().mT.unbind()"),
+        ("self.v = self.v * 0.5 + x[t]\nouts.append(self.v)", "self.v = h.T.contiguous().T"),
+    ],
+)
+def test_results_have_the_strides_of_the_plain_loop(body, before, memory):
+    model, x = model_with(body, before=before, after="more = [each.T.view(-1) for each in outs]"), series(40)
+    fast = compare(model, x, memory=memory)
+    ours, theirs = (
+        [each.stride() for each in (m(x)["h"], m.v, m.last) if torch.is_tensor(each)] for m in (fast, model)
+    )
+    assert ours == theirs and compiled_turns(fast, x) > 30
+
+
+@pytest.mark.parametrize("memory", [None, "80kB"])
+def test_the_last_turn_is_compiled_too_if_nothing_can_see_what_it_leaves(memory):
+    run = define("""
+def run(x):
+    h, outs = x[0], []
+    for x_t in x:
+        h = torch.tanh(h + x_t)
+        outs.append(h)
+    return torch.stack(outs)
+""")["run"]
+    fast, x = tt.compile(run, memory=memory), series(40).requires_grad_()
+    torch.testing.assert_close(*((y := f(x), torch.autograd.grad(y.square().sum(), x)) for f in (fast, run)))
+    assert compiled_turns(fast, x) == 39
 
 
 def test_other_tests_of_identity_do_not_matter():

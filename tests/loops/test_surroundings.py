@@ -41,6 +41,13 @@ class Derived(Net):
         return total
 
 
+class Copying(Net):
+    def __copy__(self):
+        other = object.__new__(Copying)
+        vars(other).update(vars(self))
+        return other
+
+
 @pytest.fixture
 def x():
     return torch.randn(40, 3, 2)
@@ -59,7 +66,7 @@ def twins(kind=Net):
 def test_it_is_the_same_object_of_the_same_class(x):
     model, code = Net(), Net.forward.__code__
     keys, signature = list(model.state_dict()), inspect.signature(model.forward)
-    assert tt.compile(model) is model and tt.compile(model) is model and compiled_turns(model, x) == 38
+    assert tt.compile(model) is model and tt.compile(model) is model and compiled_turns(model, x) == 39
     assert type(model) is Net and Net.forward.__code__ is code
     assert list(model.state_dict()) == keys and inspect.signature(model.forward) == signature
 
@@ -76,14 +83,15 @@ def reloaded(model):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, copy.copy, reloaded])
-def test_a_copy_is_compiled_and_uses_its_own_attributes(duplicate, x):
-    fast, plain = twins()
+@pytest.mark.parametrize("kind", [Net, Copying])
+def test_a_copy_is_compiled_and_uses_its_own_attributes(kind, duplicate, x):
+    fast, plain = twins(kind)
     fast(x)
     other = duplicate(fast)
     other.leak = plain.leak = 0.5
     torch.testing.assert_close(results(other, x), results(plain, x), rtol=1e-4, atol=1e-4)
     torch.testing.assert_close((other.forward(x), duplicate(other).forward(x)), (plain(x),) * 2)
-    assert compiled_turns(other, x) == 38 and fast.leak == 0.9
+    assert compiled_turns(other, x) == 39 and fast.leak == 0.9
 
 
 def test_functions_methods_and_decorators(x):
@@ -95,7 +103,7 @@ def test_functions_methods_and_decorators(x):
     model = Decorated()
     for call in model.run, tt.compile(model.forward), tt.compile(tt.compile(lambda x: model(x))):
         torch.testing.assert_close(results(model, x, call=call), results(model, x), rtol=1e-4, atol=1e-4)
-        assert compiled_turns(call, x) == 38
+        assert compiled_turns(call, x) == 39
 
 
 @pytest.mark.parametrize(

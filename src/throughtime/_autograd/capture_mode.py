@@ -15,6 +15,7 @@ from .._torch_private import (
     DisableTorchFunction,
     is_functional_tensor,
     is_functorch_wrapped,
+    outside_transforms,
     profiler_announcement,
     saved_tensors_hooks_on_top,
     sequence_nr,
@@ -167,7 +168,9 @@ class CaptureMode(TorchFunctionMode):
             if (self.made(node) and id(value) not in _context.known) or PRIVATE in node.metadata:
                 return value
             if id(value) not in self.stand_ins:
-                leaf = self.stand_ins[id(value)] = value.detach().requires_grad_()
+                with outside_transforms():
+                    leaf = self.stand_ins[id(value)] = value.detach()
+                leaf.requires_grad = True  # torch.func refuses the method
                 leaf.__dict__[OUTER] = value
                 leaf.register_post_accumulate_grad_hook(_refuse_escape)
             return self.stand_ins[id(value)]

@@ -19,6 +19,8 @@ from .._torch_private import (
     DelayedError,
     DisableTorchFunction,
     ErrorNode,
+    OwnSavedTensorHooks,
+    is_functorch_wrapped,
     pytree,
     run_backward,
     running_node,
@@ -150,7 +152,7 @@ def capture(
         with DisableTorchFunction():
             watch.saw_saved(tensor)
             watch.used.add(id(tensor))  # custom Functions and compiled code show their tensors only here
-            if keeper is None:
+            if keeper is None or is_functorch_wrapped(tensor):  # a transform's own graph does not last
                 return Saved(tensor)
             saved.append(keeper.save(tensor))
             return saved[-1]
@@ -161,7 +163,7 @@ def capture(
             (tensor.detach() if inner is None else inner).clone() for tensor, inner in zip(given, inputs, strict=True)
         ]
         watch.saw_made(copies)
-    hooks = torch.autograd.graph.saved_tensors_hooks(pack, _unpack if watch.private else Saved.get)
+    hooks = OwnSavedTensorHooks(pack, _unpack if watch.private else Saved.get)
     try:
         _in_progress.append(False)
         with hooks, autocast_uncached(), repeatable(), watch.active():

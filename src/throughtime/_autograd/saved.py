@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import base_of, buffers_of, version_of
+from .._torch_private import base_of, buffers_of, version_of, without_node
 from .capture_mode import address
 from .parts import parts_of
 
@@ -22,8 +22,8 @@ class Saved:
     __slots__ = ("tensor", "version", "weight", "weight_layout")
 
     def __init__(self, tensor: Tensor, weight: Tensor | None = None) -> None:
-        self.tensor = tensor.detach()
-        self.version = version_of(tensor)
+        self.tensor = without_node(tensor)
+        self.version = version_of(self.tensor)
         self.weight = weight  # set if the tensor is a weight or a view of one, to be read as it is when pulled
         if weight is not None:
             self.weight_layout = (address(weight), weight.stride(), weight.storage_offset())

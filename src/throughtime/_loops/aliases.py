@@ -20,7 +20,7 @@ from torch import Tensor
 from .._autograd.capture_mode import address
 from .._eager.loops import holds_shards
 from .._eager.state_checks import is_plain
-from .._nest import leaves
+from .._nest import Nest, leaves
 from .._record.effects import at_line
 from .._record.python_state import PythonState
 from .._record.python_walk import Walk
@@ -50,8 +50,11 @@ def storages(tensors: Iterable[Tensor]) -> set[int]:
     return {*map(address, tensors)}
 
 
-def checked_aliases(python: PythonState, explored: Explored, plan: Plan) -> Aliases:
-    """`python` is all that a step can reach, other than its state and the variables that only collect outputs."""
+def checked_aliases(python: PythonState, explored: Explored, plan: Plan, entries: list[Nest]) -> Aliases:
+    """`python` is all that a step can reach, other than its state and the variables that only collect outputs.
+
+    The explored turn has put the `entries` into lists.
+    """
     if holds_shards(python.modules):
         raise NoPlan("FSDP shards a module inside it", declined=True)
     if not python.complete:
@@ -71,7 +74,6 @@ def checked_aliases(python: PythonState, explored: Explored, plan: Plan) -> Alia
         if not (storages(walk.tensors).isdisjoint(slots) and lists.isdisjoint(map(id, walk.containers))):
             raise NoPlan(_READS_OUTPUTS)
 
-    entries = plan.parted([explored.turn.events[output.event].value for output in plan.outputs])[0]
     if not is_plain(entries):
         raise NoPlan("it collects objects that are not tensors")
     if any(python.reaches([id(held)]) for held, _ in containers_of(entries)[1:]):

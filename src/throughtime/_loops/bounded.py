@@ -1,74 +1,148 @@
-"""Runs the steps of a loop within a memory limit, as `unroll` does those of a cell."""
+"""Runs the steps of a loop within a memory limit, as `unroll` does those of a cell.
 
+A piece of the steps leaves its outputs in parts, one for each turn that ran as written and for each run of a program.
+Its backward pass starts only from the parts that the loss uses, as that of the plain loop does.
+"""
+
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._eager.loops import CellLoop
-from .._interface.layer import Layer, Settings, States, steps_of
+from .._autograd.attach import Cotangents, Gradients
+from .._autograd.capture_mode import CaptureMode
+from .._autograd.graph import Graph
+from .._interface.layer import States, frames_of, steps_of
 from .._interface.masks import Masks
 from .._ir.program import Failed
-from .._layers.build import build
-from .._memory.bounded import Budget, cost_of, run_within
-from .._nest import Nest
+from .._memory.bounded import Budget
+from .._memory.budget import plan
+from .._memory.grid import Grid
+from .._memory.job import Job, Piece
+from .._memory.recompute import checkpointed
+from .._nest import Nest, leaves
 from .._scan.attributes import Place, read, write
 from .._scan.cache import Refusal
-from .._scan.carrying import Carrying, carried_places
-from .._scan.notes import notes_of
-from .._scan.search import Ready, Search
+from .._scan.carrying import carried_places
+from .._scan.search import Outcome, Ready, Search, Seen
 from .._scan.under_autograd import UnderAutograd
-from .._scan.watch import alone
 from .step import as_needed
 
 # Steps in a piece below which a program saves nothing, if each piece must watch a step and if not.
 _SHORT_WATCHED_PIECE, _SHORT_PIECE = 24, 3
 
 
-class _Known(CellLoop):
-    """Steps that have no branches and change nothing, so that the program of one holds for all."""
+class _InParts(UnderAutograd):
+    """The steps of one piece."""
 
-    def __init__(self, cell: Any, search: Search, ready: Ready) -> None:
-        super().__init__([cell], [cell], [None], [0])
-        self.search, self.ready = search, ready
+    def report(self, refusal: Refusal) -> None:
+        """The loop has a report of its own."""
 
-    def run(self, x: Nest, state: States, masks: Masks) -> tuple[Nest, States]:
-        with suppress(Failed):
-            if outcome := UnderAutograd(replace(self.search, x=x), state).by_program(self.ready, steps_of(x)):
-                return outcome.y, outcome.state
-        with alone():
-            return super().run(x, state, masks)
+    def as_written(self, steps: int) -> Outcome:
+        if steps == 1:
+            return super().as_written(1)
+        (cell,), (state,), parts = self.cells, self.state, []
+        for x_t in frames_of(self._inputs(steps)):
+            y_t, state = cell(x_t, state)
+            parts.append([each[None] for each in y_t])
+        return Outcome(steps, parts, [state])
+
+
+class _PartsGraph(NamedTuple):
+    """A piece's graph that takes the cotangents of its joined outputs."""
+
+    graph: Graph
+    parts: list[range]  # the steps of each
+    unused: Sequence[set[int]]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.graph, name)
+
+    def pull(self, cotangents: Cotangents, into: Gradients, retain: bool) -> Cotangents:
+        first, pairs = self.parts[0].start, [*zip(cotangents, self.unused, strict=False)]
+        dy = [
+            None if whole is None or unused.issuperset(part) else whole[part.start - first : part.stop - first]
+            for part in self.parts
+            for whole, unused in pairs
+        ]
+        return self.graph.pull([*dy, *cotangents[len(pairs) :]], into, retain)
+
+
+@dataclass(frozen=True)
+class _Job(Job):
+    unused: Sequence[set[int]] = ()
+
+    def run(self, steps: slice, state: Nest, watch: CaptureMode) -> Piece:
+        piece, count = super().run(steps, state, watch), len(self.unused)
+        tensors, parts, stop = leaves(piece.y), [], steps.start
+        for each in tensors[::count]:
+            parts.append(range(stop, stop := stop + len(each)))
+        graph: Any = _PartsGraph(piece.graph, parts, self.unused)
+        with torch.enable_grad():  # so that the result says which outputs need a gradient
+            return piece._replace(y=[torch.cat(tensors[at::count]) for at in range(count)], graph=graph)
 
 
 def run_bounded(
-    search: Search, x: list[Tensor], state: States, found: Ready | Refusal, memory: int, others: int, branches: bool
+    call: UnderAutograd,
+    x: list[Tensor],
+    state: States,
+    found: Ready | Refusal,
+    memory: int,
+    others: int,
+    branches: bool,
 ) -> tuple[Nest, States, list[Place], str]:
     """The output, the last state, the places that hold more of it, and the reason if no program was used.
 
     The `others` turns that run as written keep their activations, which count against the limit. If the step
     `branches` on its data, a later one may give a gradient to a tensor that has none so far.
     """
-    (cell,), alike = search.form.cells, search.pure and not branches
-    steps, masks, notes_of(cell).quiet = steps_of(x), Masks(), True
+    search, unused, steps = call.search, call.unused, steps_of(x)
+    alike = search.pure and not branches  # so that the program of one step holds for all
     places = [] if alike else carried_places(search.plain, x, state)
     state = [*read(places), *state]
+    fresh = Search(search.plain, search.form, search.settings, None, Masks(), False, False, Seen())
 
-    def carrying(layer: Layer) -> Layer:
-        return Carrying(layer, places, Settings("auto", steps)) if places else layer
+    def job_with(ready: Ready | None) -> Job:
+        advance = partial(_advance, fresh, places, unused, ready, alike)
+        return _Job(advance, x, state, Grid((steps,)), call.cells, x[0].device, "a call with memory=", unused=unused)
 
-    layer, budget = carrying(search.plain), Budget(memory)
-    reserved = others * cost_of(layer, x, state, masks, budget)[0].step
-    reason = found.reason if isinstance(found, Refusal) else ""
+    cost, checkpoint = Budget(memory).measure(job := job_with(None))
+    reserved, reason = others * cost.step, found.reason if isinstance(found, Refusal) else ""
     if isinstance(found, Ready):
-        compiled = (
-            _Known(cell, search, found) if alike else carrying(build([cell], [None], "auto", steps, windowed=False))
-        )
-        fewest, own = _SHORT_PIECE if alike else _SHORT_WATCHED_PIECE, Budget(memory)
-        if cost_of(compiled, x, state, masks, own)[0].most_steps(memory - reserved) >= min(steps, fewest):
-            layer, budget = compiled, own
+        own, _ = Budget(memory).measure(compiled := job_with(found))
+        if own.most_steps(memory - reserved) >= min(steps, _SHORT_PIECE if alike else _SHORT_WATCHED_PIECE):
+            job, cost = compiled, own
         else:
             reason = "so few turns fit in the memory limit at once that a kernel would be slower"
-    y, after = run_within(layer, x, state, masks, budget, reserved)
+    cost = replace(cost, fixed=cost.fixed + reserved)
+    y, after = checkpointed(job, plan(steps, cost, checkpoint, memory, "a few turns and a few checkpoints"))
     write(places, after if branches else as_needed(after, state))
     return y, after[len(places) :], places, reason
+
+
+def _advance(
+    search: Search,
+    places: Sequence[Place],
+    unused: Sequence[set[int]],
+    ready: Ready | None,
+    alike: bool,
+    steps: slice,
+    x: Nest,
+    state: States,
+) -> tuple[Nest, States]:
+    write(places, state)
+    call = _InParts(replace(search, x=x, masks=Masks(offset=steps.start), seen=Seen()), state[len(places) :])
+    call.unused = unused
+    if ready is not None and not alike:
+        call.run()
+    elif ready is not None:
+        with suppress(Failed):
+            if outcome := call.by_program(ready, call.count):
+                call.take_over(outcome)
+    if call.t < call.count:
+        call.take_over(call.as_written(call.count - call.t))
+    return call.outputs, [*read(places), *call.state]

@@ -12,7 +12,7 @@ from torch import nn
 
 from .._autograd.parts import SameForward
 from .._memory.budget import parse_memory
-from .._torch_private import dynamo_callback, traced, transformed
+from .._torch_private import MODULE_CALL, OWN_CALL, dynamo_callback, traced, transformed
 from . import recurrent, runtime
 from .functions import Swap, find, swap_in, swap_out
 from .session import Options, Session, current
@@ -86,9 +86,11 @@ def compile(model: Any = _NO_MODEL, *, memory: int | str | None = None) -> Any:
     functions = {id(swap.function) for swap in found[0]}
     looping = [module for module in model.modules() if _defines(type(module), functions)]
     for module in {id(each): each for each in (*[model] * any(found), *looping, *layers)}.values():
-        own = vars(module).get("forward")
-        hidden = own.hidden if isinstance(own, Forward) else own
-        Forward(module, options, hidden, found if module is model else None).install()
+        kind = _Call if hasattr(module, "__copy__") else Forward
+        own = vars(module).get(kind.slot)
+        kind(
+            module, options, own.hidden if isinstance(own, Forward) else own, found if module is model else None
+        ).install()
     vars(model)[MARK] = options
     return model
 
@@ -146,6 +148,8 @@ def _compiled_function(function: Any, memory: int | None) -> Any:
 class Forward(SameForward):
     """Stands in a module's ``__dict__``, and looks like the method that it hides."""
 
+    slot = "forward"
+
     def __init__(self, module: nn.Module, options: Options, hidden: Any, found: Found | None) -> None:
         self._module, self._options, self._found = module, options, found
         self.hidden = hidden  # the `forward` that another library has put on the module, if any
@@ -154,7 +158,7 @@ class Forward(SameForward):
 
     def install(self) -> None:
         vars(self._module)["forward"] = self
-        if self.hidden is None and not hasattr(self._module, "__copy__"):
+        if self.hidden is None:
             vars(self._module)["__reduce_ex__"] = self.reduce_module
 
     def reduce_module(self, protocol: int) -> Any:
@@ -167,7 +171,7 @@ class Forward(SameForward):
         return _compiled_module, (self._options, *reduced[:2]), state, *reduced[3:]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank_forward, (), vars(self) | {"_found": None}
+        return _blank_forward, (type(self),), vars(self) | {"_found": None}
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -187,13 +191,13 @@ class Forward(SameForward):
         return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() and self.slot == "forward":
             own = type(self._module).forward
             return self.hidden(*args, **kwargs) if self.hidden else own(self._module, *args, **kwargs)
         module = self._module
         if "self" in (frame := sys._getframe(1)).f_code.co_varnames + frame.f_code.co_freevars:
             caller = frame.f_locals.get("self")  # a copy of the module's `__dict__`, as in DataParallel, has this too
-            module = caller if type(caller) is type(module) and vars(caller).get("forward") is self else module
+            module = caller if type(caller) is type(module) and vars(caller).get(self.slot) is self else module
         method, session = self._method(module), current.session
         if _is_traced():
             return method(*args, **kwargs)
@@ -208,13 +212,32 @@ class Forward(SameForward):
         return _run(self._options, self._found, method, args, kwargs)
 
 
+class _Call(Forward):
+    """For a class with its own ``__copy__``, whose copies would share a ``forward``.
+
+    Only a call of the module tells which of them is meant, so a direct call of its ``forward`` runs as written.
+    """
+
+    slot = OWN_CALL
+
+    def install(self) -> None:
+        vars(self._module).update({OWN_CALL: self, "_throughtime_call": self})  # a deep copy gets only the second
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.install()
+
+    def _method(self, module: nn.Module) -> Any:
+        return self.hidden or getattr(module, MODULE_CALL)
+
+
 def _compiled_module(options: Options, make: Callable[..., nn.Module], args: tuple[Any, ...]) -> nn.Module:
     Forward(module := make(*args), options, None, None).install()
     return module
 
 
-def _blank_forward() -> Forward:
-    return object.__new__(Forward)
+def _blank_forward(kind: type[Forward] = Forward) -> Forward:
+    return object.__new__(kind)
 
 
 def _own_session(options: Options, outer: Session | None) -> Session:

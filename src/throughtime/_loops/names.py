@@ -91,7 +91,7 @@ def _follow(body: Sequence[ast.stmt], known: set[str], early: set[str]) -> set[s
 def handed_on(function: ast.FunctionDef, loop: ast.For) -> set[str]:
     """The variables that a turn assigns, and whose value a later turn or the rest of the function may get.
 
-    The last turn always runs as written, so what every turn assigns before reading it is not among them.
+    What every turn assigns before reading it is not among them. If that is needed, the last turn runs as written.
     """
     early: set[str] = set()
     sure = _follow(loop.body, assigned([loop.target]), early)
@@ -130,6 +130,12 @@ def obstacle(function: ast.FunctionDef, loop: ast.For) -> tuple[str, int] | None
     return None
 
 
+def loops_around(function: ast.FunctionDef, loop: ast.For) -> list[ast.For | ast.While]:
+    """From the outermost to the loop itself."""
+    loops = (node for node in in_scope(function.body) if isinstance(node, ast.For | ast.While))
+    return [node for node in loops if loop in in_scope([node])]
+
+
 def _line(node: ast.AST) -> int:
     return int(getattr(node, "lineno", 0))
 
@@ -158,8 +164,7 @@ def _run_later(function: ast.FunctionDef, loop: ast.For) -> Iterator[ast.AST]:
             at_once.update(each for each in node.args if isinstance(each, ast.GeneratorExp))
         if isinstance(node, ast.Starred) or (isinstance(node, ast.Assign) and type(node.targets[0]) is ast.Tuple):
             at_once.add(node.value)
-    repeated = (node for node in in_scope(function.body) if isinstance(node, ast.For | ast.While))
-    end = max(node.end_lineno or 0 for node in repeated if loop in in_scope([node]))
+    end = loops_around(function, loop)[0].end_lineno or 0
     for node in in_scope(function.body):
         if (
             isinstance(node, _FUNCTIONS | ast.GeneratorExp | ast.ClassDef)

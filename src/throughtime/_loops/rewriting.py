@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from .names import assigned, called, handed_on, in_scope, obstacle, parameters, reads
+from .names import assigned, called, handed_on, in_scope, loops_around, obstacle, parameters, reads
 from .turn_code import TURN, Path, Rewriter, grown_lists
 
 _COPY = "__throughtime_copy__"
@@ -43,6 +43,7 @@ class Site:
     handed_on: frozenset[str] = frozenset()
     assigned: frozenset[str] = frozenset()
     deleted: frozenset[str] = frozenset()
+    lasting: frozenset[str] = frozenset()  # those that it assigns, and that may be read after it
     lists: frozenset[str] = frozenset()  # the variables that must be lists, because of ``outputs += [y]``
     paths: tuple[Path, ...] = ()
     nests: bool = False  # whether its body has loops
@@ -230,6 +231,9 @@ class _Loops(ast.NodeTransformer):
             handed_on=frozenset(carried),
             assigned=frozenset(changing),
             deleted=frozenset(assigned(node for node in in_scope(loop.body) if isinstance(node, ast.Delete))),
+            lasting=frozenset(
+                changing & reads(function, loop.body) | (carried if len(loops_around(function, loop)) > 1 else set())
+            ),
             lists=frozenset(lists),
             paths=tuple(rewriter.paths),
             nests=any(isinstance(node, ast.For) for node in in_scope(loop.body)),

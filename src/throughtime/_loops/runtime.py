@@ -20,7 +20,6 @@ from .plan import NoPlan, Plan, no_limit
 from .rewriting import Site
 from .session import Report, Session, current
 from .stacking import joining
-from .step import inside
 from .stretch import Stretch
 from .variables import Explored, Variables, explore
 
@@ -34,7 +33,7 @@ _SETTINGS = Settings("auto", FEW_TURNS)
 
 
 def is_part_of_a_step() -> bool:
-    return inside.step or is_alone() or watching() is not None
+    return is_alone() or watching() is not None
 
 
 def why_not_here(session: Session) -> str:
@@ -133,8 +132,7 @@ class _Loop:
                     placed = has_line(failure.reason) or failure.declined
                     report.reason = failure.reason if placed else at_line(f"{failure.reason}, in the loop", report.line)
                     report.fault = not failure.declined
-            if report.compiled > compiled:
-                yield from self._as_written(1)
+            yield from self._as_written(int(report.compiled > compiled))
             failures = 0 if self.gain > gain else failures + 1 + (report.compiled > compiled)
             if not passing or (failures >= _TRIES and self.memory is not None):
                 return

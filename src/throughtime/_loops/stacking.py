@@ -1,7 +1,7 @@
 """Splits the outputs of many turns into the entries of a list, and joins those again at the cost of one tensor.
 
-The gradient that autograd sees at an entry lacks what comes back through the later turns. So all results of the turns
-leave through one node, which every backward pass to an entry must reach, and which refuses to show that gradient.
+The gradient that autograd sees at an entry lacks what comes back through the later turns, and that at the last state
+lacks the rest of its own turn. So all results leave through one node, which refuses to show those gradients.
 """
 
 import operator
@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,12 +17,13 @@ from torch import Tensor
 from .._autograd.attach import Cotangents, bare_apply
 from .._nest import Nest, leaves, refill, tree_map
 from .._torch_private import asked_edges, before_tensor_hooks, version_of
+from .layouts import Layout, laid_out
 
 _JOINS = {id(torch.stack): True, id(torch.cat): False, id(torch.concat): False, id(torch.concatenate): False}
 _unbind_copy: Any = torch.unbind_copy  # torch's type stub wrongly says that it returns None
 _ONE_TURN = (
-    "{} needs the gradient at the output of one turn of a compiled loop. That would miss what comes back through the "
-    "later turns, because all turns are one node of the graph. Run this call without tt.compile."
+    "{} needs the gradient at a result of one turn of a compiled loop. That would miss what comes back from its other "
+    "uses, because all turns are one node of the graph. Run this call without tt.compile."
 )
 
 # By the id of the first entry, for as long as that lives: weak references to the entries, and the tensor of them all.
@@ -34,23 +35,30 @@ def place_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def split(
-    blocks: list[Nest], like: list[Nest], count: int, others: Nest, unused: dict[int, list[int]]
-) -> tuple[list[list[Nest]], Nest]:
-    """For each of `blocks`, the entries of its `count` turns. Also the turns' `others` results, to be used from now on.
+class Column(NamedTuple):
+    """One tensor of the output, for all turns."""
 
-    Entries share their memory where those of one turn, `like`, do. A backward pass notes in `unused`, by the id of such
-    a tensor, the turns whose entries get no gradient.
+    like: Tensor  # that of the watched turn
+    block: Tensor
+    layout: Layout
+    unused: set[int]  # where a backward pass notes the turns whose entries get no gradient
+
+
+def split(
+    columns: list[Column], like: list[Nest], turns: range, others: Nest, guards: bool
+) -> tuple[list[list[Nest]], Nest]:
+    """For each of `like`, the entries of all turns. Also their other results, to be used from now on.
+
+    Entries share their memory where those of `like` do. If it `guards` the others, their gradient is hidden too.
     """
-    pairs = sorted(zip(leaves(like), leaves(blocks), strict=True), key=lambda pair: pair[0].requires_grad)
-    sources = {place_of(own): (own, block) for own, block in pairs}
-    notes = [unused.setdefault(id(own), []) for own, block in sources.values() if block.requires_grad]
-    parts, others = _parts([block for _, block in sources.values()], count, others, notes)
-    columns = {id(own): entries for (own, _), entries in zip(sources.values(), parts, strict=True)}
-    for own, _ in pairs:
-        if id(own) not in columns:
-            columns[id(own)] = [*map(Tensor.detach, columns[id(sources[place_of(own)][0])])]
-    return [_rows(form, [columns[id(own)] for own in leaves(form)], count) for form in like], others
+    columns = sorted(columns, key=lambda each: each.like.requires_grad)
+    sources = {place_of(each.like): each for each in columns}
+    parts, others = _parts([*sources.values()], turns, others, guards)
+    found = {id(each.like): entries for each, entries in zip(sources.values(), parts, strict=True)}
+    for own, *_ in columns:
+        if id(own) not in found:
+            found[id(own)] = [*map(Tensor.detach, found[id(sources[place_of(own)].like)])]
+    return [_rows(form, [found[id(own)] for own in leaves(form)], len(turns)) for form in like], others
 
 
 def _rows(form: Nest, columns: list[Sequence[Tensor]], count: int) -> list[Nest]:
@@ -61,23 +69,24 @@ def _rows(form: Nest, columns: list[Sequence[Tensor]], count: int) -> list[Nest]
     return list(rows) if flat else [refill(form, row) for row in rows]
 
 
-def _parts(
-    blocks: list[Tensor], count: int, others: Nest, unused: list[list[int]]
-) -> tuple[list[Sequence[Tensor]], Nest]:
-    blocks, references = [each.contiguous() for each in blocks], list[Any]()
-    learning = [each for each in blocks if each.requires_grad]
+def _parts(columns: list[Column], turns: range, others: Nest, guards: bool) -> tuple[list[Sequence[Tensor]], Nest]:
+    blocks, references = [laid_out(each.block.contiguous(), each.layout) for each in columns], list[Any]()
+    learning = [at for at, each in enumerate(blocks) if each.requires_grad]
+    passing = {id(each): each for each in leaves(others) if each.requires_grad}
     made: dict[int, tuple[Tensor, Sequence[Tensor]]] = {}
-    if learning:
-        passing = {id(each): each for each in leaves(others) if each.requires_grad}
-        results, first = _apply(unused, *learning, *passing.values()), len(learning) + len(passing)
-        for at, block in enumerate(learning):
-            made[id(block)] = results[at], results[first + at * count : first + (at + 1) * count]
-        passed = dict(zip(passing, results[len(learning) : first], strict=True))
+    if hidden := [blocks[at] for at in learning] or [*passing.values()][:guards]:  # the guard hooks the first of these
+        results = _apply((turns, [columns[at].unused for at in learning]), *hidden, *passing.values())
+        first, count = len(hidden) + len(passing), len(turns)
+        for number, at in enumerate(learning):
+            made[at] = results[number], results[first + number * count : first + (number + 1) * count]
+        passed = dict(zip(passing, results[len(hidden) : first], strict=True))
         others = tree_map(lambda each: passed.get(id(each), each), others)
-        _guard(results[0], first, references)
-    found = [made.get(id(each)) or (each, _unbound(each)) for each in blocks]
+        references += map(weakref.ref, passed.values() if guards else ())
+        _guard(results[0], len(hidden) if guards else first, references)
+    found = [made.get(at) or (each, _unbound(each)) for at, each in enumerate(blocks)]
     for block, entries in found:
-        references += () if block.is_inference() else _remember(block, entries)
+        joinable = block.is_contiguous() and not block.is_inference()
+        references += _remember(block, entries) if joinable else map(weakref.ref, entries)
     return [entries for _, entries in found], others
 
 
@@ -90,31 +99,35 @@ def _remember(block: Tensor, entries: Sequence[Tensor]) -> list[Any]:
 
 def _unbound(block: Tensor) -> Sequence[Tensor]:
     """Autograd forbids writing to the views that ``unbind`` gives. These parts may be written to, as in a loop."""
+    if not block.is_contiguous():
+        parts = block.as_strided((block.numel(),), (1,)).unsafe_split(block.stride(0))
+        return [each.as_strided(block.shape[1:], block.stride()[1:]).detach() for each in parts]
     entries: Any = block.flatten(0, 1).unsafe_split(block.shape[1]) if block.ndim > 1 else _unbind_copy(block)
     return entries
 
 
 class _Turns(torch.autograd.Function):
-    """Passes on all its tensors, and then gives the entries of one of them for each list in `unused`."""
+    """Passes on all its tensors, and then gives the entries of one of them for each set of unused turns."""
 
     @staticmethod
-    def forward(ctx: Any, unused: list[list[int]], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, job: tuple[range, list[set[int]]], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.given, ctx.unused, ctx.count = len(tensors), unused, len(tensors[0])
+        ctx.given, (ctx.turns, ctx.unused) = len(tensors), job
         whole = [*map(Tensor.detach, tensors)]
-        return *whole, *chain.from_iterable(map(_unbound, whole[: len(unused)]))
+        return *whole, *chain.from_iterable(map(_unbound, whole[: len(ctx.unused)]))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Cotangents:
-        found, entries = list(cotangents[: ctx.given]), cotangents[ctx.given :]
+        found, entries, count = list(cotangents[: ctx.given]), cotangents[ctx.given :], len(ctx.turns)
         for at, unused in enumerate(ctx.unused):
-            own: Any = entries[at * ctx.count : (at + 1) * ctx.count]
+            own: Any = entries[at * count : (at + 1) * count]
             unused.clear()
             if not all(map(operator.is_, own, repeat(None))):
-                unused += [turn for turn, each in enumerate(own) if each is None and found[at] is None]
+                if (whole := found[at]) is None:
+                    unused.update(turn for turn, each in zip(ctx.turns, own, strict=True) if each is None)
                 zeros = torch.zeros_like(next(each for each in own if each is not None))
                 stacked = torch.stack([zeros if each is None else each for each in own])
-                found[at] = stacked if (whole := found[at]) is None else whole + stacked
+                found[at] = stacked if whole is None else whole + stacked
         return None, *found
 
 
@@ -122,7 +135,7 @@ _apply = bare_apply(_Turns)
 
 
 def _guard(result: Tensor, first: int, references: list[Any]) -> None:
-    """Refuse to show the gradient at the entries, which are the outputs of `result`'s node from `first` on."""
+    """Refuse to show the gradient at the outputs of `result`'s node from `first` on."""
     node = weakref.ref(result.grad_fn)
 
     def check_pass(_: Tensor | None) -> None:

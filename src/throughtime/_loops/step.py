@@ -1,43 +1,23 @@
 """A turn as the step of a cell: a function from its inputs and its state to its outputs and the next state."""
 
+import functools
 import operator
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._autograd.capture_mode import address
+from .._modules.wrappers import Cell
 from .._nest import Nest, leaves, refill, structure
-from .._record.python_walk import ABSENT, VALUES
+from .._record.python_state import is_same
+from .._record.python_walk import ABSENT
+from .._scan.watch import alone
 from .iterables import Elements
 from .rewriting import Site
 from .turn import Cue, Script, Turn, version
-
-
-class _Inside(threading.local):
-    step = False  # whether a step is running, of which any loop is a part
-
-
-inside = _Inside()
-
-
-@contextmanager
-def as_a_step() -> Iterator[None]:
-    outer, inside.step = inside.step, True
-    try:
-        yield
-    finally:
-        inside.step = outer
-
-
-def is_same(old: Any, new: Any) -> bool:
-    if type(old) in (tuple, list) and type(new) is type(old) and old is not new:
-        return len(old) == len(new) and all(map(is_same, old, new))
-    return old is new or (type(old) is type(new) and isinstance(old, VALUES) and bool(old == new))
 
 
 def as_needed(nest: Nest, like: Nest) -> Nest:
@@ -130,7 +110,7 @@ class Step:
         turn.arguments = leaves((x_t, state))
         turn.containers = containers_of((*inputs, *variables, *recent)) if real else []
         versions = [*map(version, turn.arguments)] if self._expected else []
-        with as_a_step():
+        with alone():
             turn.run(self.body, given, self._elements, self._number)
         after = turn.variables or {}
         for name in sorted(self._site.handed_on.difference(self._names)):
@@ -156,6 +136,18 @@ class Step:
         """The outputs of many steps, in the forms in which the turn made them."""
         pairs = zip(y, [_batch_axis(own.shape, self._batch) for own in leaves(like)], strict=False)
         return refill(like, [each.movedim(1, axis + 1) if axis else each for each, axis in pairs])
+
+
+class StepCell(Cell):
+    """A step as the compiler takes it. It is made in every call, so it shares its tables, and no hook sees it."""
+
+    _shared = staticmethod(functools.cache(lambda: vars(Cell(len, compile=True))))
+
+    def __init__(self, step: Step) -> None:
+        vars(self).update(self._shared(), module=step)
+
+    def __call__(self, x_t: Nest, state: Nest) -> Any:
+        return self.module(x_t, state)
 
 
 def _form_of(outputs: list[Nest]) -> tuple[Any, ...]:

@@ -13,7 +13,6 @@ from .._eager.loops import CellLoop
 from .._interface.layer import Settings, take
 from .._interface.masks import Masks
 from .._ir.program import Failed
-from .._modules.wrappers import Cell
 from .._nest import Nest, leaves, needs_gradient, refill, tree_map
 from .._record.python_state import Move, PythonState
 from .._scan import function
@@ -23,16 +22,17 @@ from .._scan.notes import notes_of
 from .._scan.passes import Bound
 from .._scan.search import Ready, Search, Seen
 from .._scan.under_autograd import UnderAutograd
+from .._scan.unused import Unused
 from .aliases import checked_aliases, storages
 from .bounded import run_bounded
 from .iterables import Elements
 from .plan import NoPlan, Plan, no_limit
-from .repeat import Repeat, without_repeat
-from .stacking import split
-from .step import Step, as_needed
+from .repeat import Repeat
+from .stacking import Column, split
+from .step import Step, StepCell, as_needed
 from .turn import Strayed
 from .variables import Explored, Variables
-from .watched import Setting, Watched
+from .watched import Setting, Watched, lasting_layouts
 
 _MOST_WAYS = 4
 _HORIZON, _LEAST_HORIZON = 64, 8  # turns that a program with checks runs at once. Those after a failed check are wasted
@@ -58,7 +58,7 @@ class _Way(NamedTuple):
 
 
 class Stretch:
-    """The turns of `plan` except the last, which runs as written and so leaves everything as the loop would.
+    """The turns of `plan`. If anything can see what the last one leaves, it runs as written and is not among them.
 
     Attributes:
         done: How many of them have run, even if `run` has raised an error.
@@ -78,16 +78,18 @@ class Stretch:
         plan: Plan,
         owner: nn.Module,
     ) -> None:
-        self.number, self.count, self.plan = number, plan.count - 1, plan
+        seen = bool(variables.site.lasting) or number + plan.count < elements.length
+        self.number, self.count, self.plan = number, plan.count - seen, plan
         self.done, self.compiled, self.gain, self.why_slow = 0, 0, -_COST_OF_A_STRETCH, ""
         self.ready: Ready | None = None
         constant = {name: explored.values[name] for name in variables.site.visible - explored.state.keys()}
         step = Step(variables.site, body, constant, elements, number, owner)
-        python, cell = PythonState(step), Cell(step, compile=True)
-        aliases = checked_aliases(python, explored, plan)
-        self.setting = Setting(variables, plan, step, cell, python, aliases, explored.turn.forms)
-
+        python, cell = PythonState(step), StepCell(step)
         earlier = [explored.turn.events[each.event].value for each in plan.outputs]
+        entries = plan.parted(earlier)[0]
+        aliases, layouts = checked_aliases(python, explored, plan, entries), lasting_layouts(explored, entries)
+        self.setting = Setting(variables, plan, step, python, aliases, explored.turn.forms, layouts)
+
         x, state = step.prepare(plan.cues, self.count, plan.inputs(self.count), explored.state, plan.recent, earlier)
         layer = CellLoop([cell], [cell], [None], [0])
         form = layer.step_form()
@@ -111,7 +113,7 @@ class Stretch:
             if not way.seamless and (failed or not steps):
                 break
         if self.compiled:
-            notes_of(self.setting.cell).ran(self.call.search.made_new)
+            notes_of(self.call.cells[0]).ran(self.call.search.made_new)
 
     def _keep(self, watched: Watched) -> None:
         self.call.state = watched.keep()
@@ -128,6 +130,8 @@ class Stretch:
                 found = Refusal(f"compiling it raised {error!r}", has_effects=True)
             assert found is not None  # only a sequence start gives None
             if isinstance(found, Ready) or (bounded and not (found.has_effects or found.passing)):
+                leaves_more = not self.call.search.pure or bool(watched.listing.outcomes)
+                self.count = min(self.count, self.plan.count - (2 if watched.lingers() else leaves_more))
                 return watched, found
             refusal = found
         self._keep(watched)
@@ -172,7 +176,8 @@ class Stretch:
         steps, spare = left if ready.bound.step.checks is None else min(horizon, left), ready.bound.spare
         if steps <= spare:
             return 0
-        call.repeat = Repeat(watched, ready, moves) if torch.is_grad_enabled() else None
+        call.unused = [set() for _ in watched.outcome.y]
+        call.repeat = Repeat(watched, ready, moves, Unused(call.unused, call.t)) if torch.is_grad_enabled() else None
         entering, call.state = call.state, self._entering(watched)
         try:
             outcome = call.by_program(ready, steps)
@@ -186,7 +191,7 @@ class Stretch:
             if not place.in_place:
                 place.put(as_needed(place.get(), move.new))
         y, state = as_needed((outcome.y, outcome.state), watched.outcome[1:3])
-        self._take(watched, outcome.steps, y, state, ready.places, unifies=way.seamless)
+        self._take(watched, range(call.t, call.t + outcome.steps), y, state, ready.places, unifies=way.seamless)
         self.ready, self.gain = ready, self.gain + outcome.steps * ready.size
         return outcome.steps + spare
 
@@ -196,12 +201,17 @@ class Stretch:
         return tree_map(Tensor.clone, state) if any(watched.dirty) or any(self.plan.recent) else state
 
     def _take(
-        self, watched: Watched, steps: int, y: Nest, state: Nest, places: Sequence[Place], unifies: bool = False
+        self, watched: Watched, turns: range, y: Nest, state: Nest, places: Sequence[Place], unifies: bool = False
     ) -> None:
         """Take over the results of some steps. What the watched turn has only passed on stays the same tensor."""
         listed, blocks = self.plan.parted(self.setting.step.outputs_of(y, watched.outputs))
-        unused = without_repeat(leaves(listed)) if self.call.repeat is None else self.call.repeat.unused
-        entries, (blocks, state, held) = split(listed, watched.entries, steps, (blocks, state, read(places)), unused)
+        unused, steps = dict(zip(map(id, leaves(watched.outputs)), self.call.unused, strict=False)), len(turns)
+        pairs = zip(leaves(watched.entries), leaves(listed), strict=True)
+        columns = [Column(own, block, watched.layouts.get(id(own)), unused[id(own)]) for own, block in pairs]
+        stored = [getattr(watched.moves.get(place.key), "new", None) for place in places]
+        state, held = watched.laid_out((state, read(places)), (watched.outcome.state, stored))
+        guards = self.count < self.plan.count and not watched.listing.asked  # which the next turn will do again
+        entries, (state, held, blocks) = split(columns, watched.entries, turns, (state, held, blocks), guards)
         leave(places, held)
         after, tensors = leaves(watched.outcome.state), leaves(state)
         for at, (old, same) in enumerate(zip(leaves(self.call.state), watched.passed_on(), strict=True)):
@@ -219,21 +229,22 @@ class Stretch:
     def _within(self, watched: Watched, found: Ready | Refusal, memory: int) -> None:
         """Run all the steps within a memory limit."""
         call, branches = self.call, bool(watched.listing.outcomes)
-        if any(watched.dirty) or not call.search.pure:
+        if any(watched.dirty) or not call.search.pure or isinstance(found, Refusal):
             self._keep(watched)
         if needs_gradient(watched.listing.written):
             raise NoPlan("it writes in place to an attribute that needs a gradient")
         self.setting.step.expect(watched.outputs, [False] * len(watched.inputs) + watched.dirty, watched.passed_on())
-        steps, x = self.count - call.t, take(call.x, slice(call.t, None)) if call.t else call.x
+        steps, x = self.count - call.t, take(call.x, slice(call.t, self.count))
         if watched.listing.written:
             found = Refusal("it writes to a buffer, which a kernel cannot do under a memory limit")
-        state, others = self._entering(watched), self.number + call.t + 1
+        state, others = self._entering(watched), self.number + self.plan.count - steps
+        call.unused = [set() for _ in watched.outcome.y]
         try:
-            y, state, places, self.why_slow = run_bounded(call.search, x, state, found, memory, others, branches)
+            y, state, places, self.why_slow = run_bounded(call, x, state, found, memory, others, branches)
         except Strayed as error:
             raise no_limit(self.setting.variables.site.line, str(error)) from None
         if not branches:
             y, state = as_needed((y, state), watched.outcome[1:3])
-        self._take(watched, steps, y, state, places)
+        self._take(watched, range(steps), y, state, places)
         self.ready = found if isinstance(found, Ready) and not self.why_slow else None
         self.gain = steps * watched.listing.size

@@ -101,6 +101,7 @@ class Turn:
         obstacle: Why no step can do that, or where the turn has strayed.
         variables: Those of the body when it ended, even by an error.
         arguments, containers: For a step, the tensors that it was given, and the lists and dicts that held them.
+        taken: The inputs that it has really read.
         outputs: With a script, what the turn would have appended and stored.
         appended: What it has really appended, each with its list.
         reversible: Whether taking that back is enough to run the turn again. It writes the same slots then.
@@ -116,6 +117,7 @@ class Turn:
         self.events: list[Event] = []
         self.obstacle, self.over_layers = "", False
         self.variables: dict[str, Any] | None = None
+        self.taken: list[Nest] = []
         self.outputs: list[Nest] = []
         self.appended: list[tuple[list[Any], Nest]] = []
         self.reversible = True
@@ -202,17 +204,21 @@ class Turn:
         if found is not None and isinstance(held, Tensor) and (form := self._form(held)) is not None:
             series, written = Slices(held, found, self._learns and not torch.is_grad_enabled()), version(held)
             given = self._input(series, (form, written, found, series.detached), written)
-            return held[plain] if given is None else given
+            return self._taken(held[plain]) if given is None else given
         entry = held[plain] if type(held) in (list, tuple, range) and type(key) is Index else ABSENT
         if found is not None and entry is not ABSENT:
             if isinstance(entry, Tensor) or (type(entry) in (tuple, list, dict) and leaves(entry)):
                 given = self._input(Entries(held, found), (id(held), found), sum(map(version, leaves(entry))))
-                return entry if given is None else given
+                return self._taken(entry) if given is None else given
             if (number := applied(operator.getitem, (held, key))) is not None:
                 return number
         self.over_layers |= isinstance(held, nn.Module) or isinstance(entry, nn.Module)
         self.stray(f"it takes a part of a {type(held).__name__} that no step can get as an input")
         return held[plain]
+
+    def _taken(self, value: Nest) -> Nest:
+        self.taken.append(value)
+        return value
 
     def _form(self, tensor: Tensor) -> tuple[Any, ...] | None:
         """Equal for views of the same elements, as ``x.transpose(0, 1)`` makes them anew in each turn."""

@@ -1,7 +1,7 @@
 """The variables of a function whose loop is between two turns, and the turn that shows which of them are state."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ from .._eager.state_checks import is_plain
 from .._nest import leaves, structure
 from .._record.python_walk import ABSENT, EMPTY_CELL
 from .._record.recording import written_by
+from .._scan.watch import alone
 from .._torch_private import DisableTorchFunction, OperationMode
 from .iterables import Elements
 from .rewriting import Site
-from .step import any_changed, as_a_step, containers_of
+from .step import any_changed, containers_of
 from .turn import Turn, version
 
 
@@ -80,10 +81,7 @@ def explore(variables: Variables, body: FunctionType, elements: Elements, number
     containers = {name: containers_of(before[name]) for name in site.handed_on} if careful else {}
     writes = _Writes() if careful else None
     try:
-        with ExitStack() as stack:
-            if writes is not None:
-                stack.enter_context(as_a_step())
-                stack.enter_context(writes)
+        with alone() if careful else nullcontext(), writes or nullcontext():
             turn.run(body, before, elements, number)
     finally:
         variables.take_over(turn.variables)

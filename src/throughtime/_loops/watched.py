@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .._autograd.capture_mode import address
-from .._modules.wrappers import Cell
-from .._nest import Nest, leaves, tree_map
+from .._autograd.walk import upstream
+from .._nest import Nest, leaves, refill, tree_map
 from .._record.effects import at_line, stores_tensors
 from .._record.python_state import PythonState
 from .._record.recording import written_by
@@ -20,13 +20,17 @@ from .._scan.cache import Refusal
 from .._scan.search import Outcome
 from .._scan.steps import Steps
 from .._scan.watch import Watch, alone
+from .._torch_private import sequence_nr_of
 from .aliases import ALIASED, IDENTITY, Aliases, identity_test, storages, why_not_split
+from .layouts import Layout, laid_out, layout_of
 from .plan import NoPlan, Plan
 from .step import Step, any_changed
 from .turn import version
-from .variables import Variables
+from .variables import Explored, Variables
 
 _SMALL = 2**14
+_ASKS = "it takes the gradient at a part of its state from which another part follows"
+_RESTRIDES = "its state changes its strides"
 
 
 class Setting(NamedTuple):
@@ -35,10 +39,20 @@ class Setting(NamedTuple):
     variables: Variables
     plan: Plan
     step: Step
-    cell: Cell
     python: PythonState
     aliases: Aliases
     forms: dict[int, Any]  # see `Turn.forms`
+    laid_out: list[Tensor]  # see `lasting_layouts`
+
+
+def lasting_layouts(explored: Explored, entries: list[Nest]) -> list[Tensor]:
+    """The entries and the state of the explored turn, if a turn on contiguous copies may lay out its own otherwise."""
+    state = leaves([*explored.state.values()])
+    if not any(map(layout_of, leaves((state, explored.turn.taken)))):
+        return []
+    if not explored.settled or [*map(layout_of, explored.entering)] != [*map(layout_of, state)]:
+        raise NoPlan(_RESTRIDES, passing=True)
+    return leaves((entries, state))
 
 
 def _is_small(tensor: Tensor) -> bool:
@@ -54,6 +68,7 @@ class Watched:
         dirty: For each of those, whether the turn has written to it.
         outputs: What the turn has held back.
         moves: The attributes and containers that it has changed.
+        layouts: By id, those that its results would have in the plain loop, where they are not the usual one.
     """
 
     def __init__(self, setting: Setting, call: Steps, number: int) -> None:
@@ -65,7 +80,7 @@ class Watched:
         self._before = [(each, version(each), each.clone() if _is_small(each) else None) for each in python.tensors]
         try:
             with alone():
-                y, after = self.watch.call(call.plain, setting.cell, x_t, state)
+                y, after = self.watch.call(call.plain, setting.step, x_t, state)
         except Exception as error:
             if self._undo(set()):  # the turn runs again as written, and raises the error there
                 raise NoPlan(f"a turn raised {error!r}") from None
@@ -75,16 +90,33 @@ class Watched:
         (self.listing,), self.moves = self.watch.listings.values(), python.moves()
         self.outcome, self.outputs, written = Outcome(1, y, [after]), self.turn.outputs, self.listing.overwritten
         self.dirty = [bool(written) and address(each) in written for each in self.copies]
+        self.layouts = self._layouts()
         idle = setting.aliases.idle
         recurses = bool(idle) and any(code in idle for code, _ in self.listing.path)
-        if recurses or any_changed(self.turn.containers) or (written and self._misled()):
+        asks = bool(self.listing.asked) and self._asks_too_much()
+        if asks or recurses or any_changed(self.turn.containers) or (written and self._misled()):
+            reason = _ASKS if asks else ALIASED
             if not self._undo(written):
                 raise RuntimeError(
-                    f"The loop at {setting.variables.site.line} cannot go on under tt.compile. One of its turns, "
-                    "unlike the turn before, writes in place to something that it also reaches in another way. Assign "
-                    "a new tensor there instead, or run the model without tt.compile."
+                    f"The loop at {setting.variables.site.line} cannot go on under tt.compile, because {reason}. "
+                    "Change that, or run the model without tt.compile."
                 )
-            raise NoPlan(ALIASED, passing=bool(self.listing.outcomes))
+            raise NoPlan(reason, passing=bool(self.listing.outcomes))
+
+    def _results(self) -> list[Tensor]:
+        return [] if self.turn.obstacle else leaves((self.entries, self.outcome.state[0][0]))
+
+    def _layouts(self) -> dict[int, Layout]:
+        stores, real = [*filter(stores_tensors, self.moves.values())], self.setting.laid_out
+        ours = leaves(([move.new for move in stores], self._results()))
+        pairs = zip(ours, leaves(([move.old for move in stores], real)) if real else ours, strict=False)
+        return {id(own): layout for own, like in pairs if (layout := layout_of(like)) and own.shape == like.shape}
+
+    def laid_out(self, nest: Nest, like: Nest) -> Nest:
+        """Results of a program, with the layouts that the turn's results `like` would have in the plain loop."""
+        if not self.layouts or len(leaves(nest)) != len(leaves(like)):
+            return nest
+        return refill(nest, map(laid_out, leaves(nest), map(self.layouts.get, map(id, leaves(like)))))
 
     def _undo(self, written: set[int]) -> bool:
         """Take back all that the turn has changed, or return False. No version may show the `written` storages."""
@@ -142,6 +174,8 @@ class Watched:
         after = leaves(self.outcome.state)
         if [each.requires_grad for each in after] != [each.requires_grad for each in self.originals]:
             return Refusal("its state changes its form, or which of its parts need a gradient", passing=True)
+        if self.layouts and not self.setting.laid_out and any(map(layout_of, leaves(self.outcome.state[0][0]))):
+            return Refusal(_RESTRIDES, passing=True)
         if self.listing.overwritten and self._overwrites_alias(after):
             return Refusal("it writes in place to a tensor that is also used elsewhere")
         if any(each.retains_grad for each in leaves((self.entries, after))):
@@ -149,13 +183,32 @@ class Watched:
         reason = self._why_not_apart(after)
         return Refusal(reason) if reason else None
 
+    def _entering_and_leaving(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors of the state and of the places in which the turn stores, before it and after it."""
+        stores = [*filter(stores_tensors, self.moves.values())]
+        old, new = [move.old for move in stores], [move.new for move in stores]
+        return leaves((old, self.copies)), leaves((new, self.outcome.state))
+
+    def _asks_too_much(self) -> bool:
+        """Whether it takes the gradient at a part of its state from which another follows. A step has them apart."""
+        (entering, leaving), asked = self._entering_and_leaving(), {node for node, _ in self.listing.asked} - {None}
+        real = [*entering[: len(entering) - len(self.originals)], *self.originals]
+        places = [at for at, each in enumerate(entering) if each.grad_fn in asked]
+        return any(_leads_to_another(tensors, at) for at in places for tensors in (real, leaving))
+
+    def lingers(self) -> bool:
+        """Whether the turn leaves a part of the state that it got, and replaced, where the user can find it later."""
+        entering, leaving = self._entering_and_leaving()
+        replaced = {id(old) for old, new in zip(entering, leaving, strict=True) if old is not new and old.requires_grad}
+        lasting = [*map((self.turn.variables or {}).get, self.turn.site.lasting)]
+        return not replaced.isdisjoint(map(id, leaves((lasting, self._stored()))))
+
     def _why_not_apart(self, after: list[Tensor]) -> str:
         """Why it would show that each result of a program has a memory of its own."""
         python, entries, outside = self.setting.python, leaves(self.entries), storages(self.listing.tensors)
-        moves = [move for move in self.moves.values() if stores_tensors(move)]
-        old, new = leaves([move.old for move in moves]), leaves([move.new for move in moves])
+        old, new = self._entering_and_leaving()
         lasting = storages(self.inputs) | outside - storages(each for each in old if id(each) not in map(id, new))
-        if reason := why_not_split(entries, [*old, *self.copies], [*new, *after], lasting):
+        if reason := why_not_split(entries, old, new, lasting):
             return reason
         if line := identity_test(python):
             handed = [*map(id, (*after, *self._stored()))]
@@ -194,16 +247,24 @@ class Watched:
         for original, copy, dirty in zip(self.originals, self.copies, self.dirty, strict=False):
             if dirty:
                 (original if version(copy) or not original.requires_grad else original.data).copy_(copy)
+        results = self._results() if self.setting.laid_out and self.outcome.steps else ()
+        real = {id(each): laid_out(each, self.layouts.get(id(each))) for each in results}
+        real |= zip(map(id, self.copies), self.originals, strict=False)
         after = turn.variables and {
-            name: self._real(each) if name in turn.site.handed_on else each for name, each in turn.variables.items()
+            name: _replaced(each, real) if name in turn.site.handed_on else each
+            for name, each in turn.variables.items()
         }
         self.setting.variables.take_over(after)
-        turn.release([*map(self._real, turn.outputs)])
+        turn.release([_replaced(each, real) for each in turn.outputs])
         self.watch.keep()
-        return self._real(self.outcome.state)
+        return _replaced(self.outcome.state, real)
 
-    def _real(self, nest: Nest) -> Nest:
-        real = dict(zip(map(id, self.copies), self.originals, strict=False))
-        if any(id(each) in real for each in leaves(nest)):
-            return tree_map(lambda each: real.get(id(each), each), nest)
-        return nest
+
+def _leads_to_another(tensors: list[Tensor], at: int) -> bool:
+    node, others = tensors[at].grad_fn, [each.grad_fn for each in (*tensors[:at], *tensors[at + 1 :])]
+    return node is not None and node in upstream(others, lambda each: sequence_nr_of(each) < sequence_nr_of(node))
+
+
+def _replaced(nest: Nest, real: dict[int, Tensor]) -> Nest:
+    found = any(id(each) in real for each in leaves(nest))
+    return tree_map(lambda each: real.get(id(each), each), nest) if found else nest

@@ -73,9 +73,9 @@ class RecomputeCheck:
             raise self._modified("The input")
         raise RuntimeError(
             f"Recomputing the steps of {self._what} gave other values than the forward pass did, so the gradient "
-            "would be wrong. Likely causes: a layer has its own random generator, keeps state outside the state that "
-            "it returns, or reads something that has changed since the forward pass; or another thread draws from "
-            "torch's generator. Fix that, or run without memory= and chunk_size=."
+            "would be wrong. Likely causes: a layer draws from Python's or NumPy's random generator, keeps state "
+            "outside the state that it returns, or reads something that has changed since the forward pass; or "
+            "another thread draws from torch's generator. Fix that, or run without memory= and chunk_size=."
         )
 
     def _must_recur(self, source: Tensor) -> bool:

@@ -73,6 +73,7 @@ class Job:
             before = settings.moment()
             _, _, state, graph, _ = self.run(slice(0, steps), self.state, meter)
             checkpoint = nbytes(state) + settings.moment(before).bytes_beyond(before)
+            checkpoint += nbytes([each.get_state() for each in python.torch_generators])
         cost = piece_cost(graph, meter, steps)
         # The trial cannot tell a fixed need from a step's, so a piece of one step is taken to need as much as two.
         return replace(cost, fixed=cost.fixed + (steps - 1) * cost.step), checkpoint + HEADER_BYTES * bool(checkpoint)

@@ -1,15 +1,17 @@
 """Lets recomputed steps see the attributes, closures and globals that they saw in the forward pass.
 
-Two things can have changed these. The steps themselves may keep Python state, such as a counter: that is rewound to
-where each piece found it. And the user may rebind a variable before calling ``backward()``: the old value is put back
-while steps are recomputed, but not while gradients flow, so that hooks see the new one as they do in plain autograd.
+Two things can have changed these. The steps themselves may keep Python state, such as a counter or a
+``torch.Generator``: that is rewound to where each piece found it. And the user may rebind a variable before calling
+``backward()``: the old value is put back while steps are recomputed, but not while gradients flow, so that hooks see
+the new one as they do in plain autograd.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from .._record.python_state import ABSENT, Move, PythonState
@@ -28,13 +30,19 @@ class PythonReplay:
         self._all = self._start if len(stateful) == len(modules) else PythonState(*modules)
         self._lazy = self._start.is_lazy()
         self._moves: dict[Any, Move] = {}  # the places that the steps change
+        self._generators = self._drawn(self._all.torch_generators)
         self._versions = [_version(tensor) for tensor in self._all.tensors]
         self._arrays = [(each, each.copy()) for each in self._all.opaque if isinstance(each, np.ndarray)]
 
     def values(self) -> Values:
         """The present state, without the graphs of the tensors in it."""
         moves = self._start.moves().items()
-        return {key: move.new.detach() if isinstance(move.new, Tensor) else move.new for key, move in moves}
+        found = {key: move.new.detach() if isinstance(move.new, Tensor) else move.new for key, move in moves}
+        return found | self._drawn(self._generators)
+
+    @staticmethod
+    def _drawn(generators: Iterable[torch.Generator]) -> Values:
+        return {each: each.get_state() for each in generators}
 
     def note(self) -> None:
         """Note the places that have changed by the end of a piece. A later piece may put the first value back.
@@ -49,6 +57,7 @@ class PythonReplay:
     def seal(self) -> None:
         """End the forward pass."""
         self.note()
+        self._generators = {each: old for each, old in self._generators.items() if not each.get_state().equal(old)}
         self._written = {*self._all.moves(), *self._moves}
         self._arrays = [(each, old) for each, old in self._arrays if each.tobytes() == old.tobytes()]
 
@@ -61,11 +70,14 @@ class PythonReplay:
         """Set the steps' own state to what `values` gave. An empty dict stands for the start of the call."""
         for key, move in self._moves.items():
             move.put(values.get(key, move.old))
+        for generator, first in self._generators.items():
+            generator.set_state(values.get(generator, first))
 
     @contextmanager
     def again(self) -> Iterator[None]:
         """A block for the whole backward pass, after which the steps' own state is as it is now."""
         present = {key: move.new for key, move in self._start.moves().items()} if self._moves else {}
+        present |= self._drawn(self._generators)
         self._rebound = {key for key, move in self._all.moves().items() if move.old is not ABSENT} - self._written
         try:
             yield

@@ -26,6 +26,8 @@ from .._nest import Nest, leaves, structure
 from .._torch_private import (
     DisableTorchFunction,
     OperationMode,
+    asked_edges,
+    backward_pass_id,
     cotangent_forms,
     kernel_of,
     schema_of,
@@ -110,12 +112,15 @@ class _Log(OperationMode):
 
     def __init__(self, draws: Draws | None) -> None:
         super().__init__()
-        self.draws = draws
+        self.draws, self.pass_id, self.asked = draws, backward_pass_id(), list[tuple[Any, int]]()
         self.entries: list[tuple[Any, _Kind, Sequence[Any], dict[str, Any], Any, bool]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kind, kwargs = _kinds.get(id(func)) or _kind_of(func), kwargs or {}
         with DisableTorchFunction():
+            if backward_pass_id() > self.pass_id:
+                self.pass_id = backward_pass_id()
+                self.asked += asked_edges()
             result = self.draws.run(func, args, kwargs) if kind.draws and self.draws else kind.run(*args, **kwargs)
         self.entries.append((func, kind, args, kwargs, result, torch.is_grad_enabled()))
         return result
@@ -148,6 +153,7 @@ class Listing:
         written: Those of them that it wrote to.
         overwritten: The storages of all tensors that it wrote to.
         operations: Its operations as they ran, each with its kind, arguments, result and gradient mode.
+        asked: The nodes and output numbers at which its own backward passes have asked for the gradient.
         literals: The positions in `tensors` of those that it made from Python values, each with its section.
         numbers: The Python numbers that its operations got.
         outcomes: The truth of each value that it read into Python.
@@ -183,7 +189,7 @@ class Listing:
             self.key = given, ops, outputs, hooked, as_key(self.path), tuple(map(meta_of, self.tensors))
             self.overwritten = storages = _overwritten(log)
             self.written = [tensor for tensor in self.tensors if address(tensor) in storages] if storages else []
-        self.size, self.operations = len(ops), log.entries
+        self.size, self.operations, self.asked = len(ops), log.entries, log.asked
         self._forward = len(self._tokens), len(self.tensors), len(self._seen)  # before the backward code adds to them
 
     def token_of(self, tensor: Tensor) -> int | None:

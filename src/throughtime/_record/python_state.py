@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._torch_private import backward_hooks_of, backward_pre_hooks_of
-from .python_walk import ABSENT, ANY_NAME, VALUES, Walk, is_library, names_read, stores, views
+from .python_walk import ABSENT, ANY_NAME, VALUES, Table, Walk, is_library, names_read, stores, views
 
 # What a wrapper notes on itself.
 OUR_NOTES = {"_search", "_places", "_answers", "_checked", "declares_batch", "init_reads_input"}
@@ -37,61 +37,49 @@ class PythonState:
 
     Attributes:
         modules, tensors, codes: Those that were found.
-        opaque: The random generators and NumPy arrays that were found, which `restore` leaves alone.
+        opaque, torch_generators: The arrays and random generators that were found, which `restore` leaves alone.
         complete: False if something was too large or is hidden in compiled code, so that a change could go unseen.
         iterates: Whether the code may advance an iterator that it can reach, which shows no change.
     """
 
     def __init__(self, *roots: Any, thorough: bool = False) -> None:
-        self.roots, walk = roots, Walk(roots, thorough)
+        self.roots, self._walk = roots, (walk := Walk(roots, thorough))
         self.modules, self.tensors, self.complete = walk.modules, walk.tensors, walk.complete
-        self.opaque, self.codes = walk.opaque, walk.codes
+        self.opaque, self.codes, self.torch_generators = walk.opaque, walk.codes, walk.torch_generators
         self.iterates = walk.iterators and not walk.names.isdisjoint(("next", "__next__", "send"))
-        self._hooks = not walk.names.isdisjoint(("register_hook", "register_prehook"))
-        self._slots, self._probes, self._generators = walk.slots, walk.probes, walk.generators
-        self._containers = [(held, _copy(held)) for held in walk.containers]
-        self._sized = [(table, set(table), owner) for table, owner in walk.sized]
-        # The same, flat, for `holds`.
-        self._getters, self._names = [slot.get for slot in self._slots], [slot.name for slot in self._slots]
-        self._lengths = [*walk.containers, *(table for table, _ in walk.sized)]
+        self._copies = {id(held): _copy(held) for held in walk.containers if held}
+        self._names = [*map(tuple, walk.sized)]
+        # The same, flat, for `_is_same`.
+        self._getters, self._followed, self._objects = list[Any](), list[str](), list[Any]()
+        for table in walk.tables.values():
+            self._getters += repeat(table.get, len(table.held))
+            self._followed += table.held
+            self._objects += table.held.values()
         self._views = [view for held in walk.containers if held for view in views(held)]
-        self._expected = [*map(len, self._lengths)], self._objects()
+        self._objects += chain.from_iterable(self._views)
+        self._sized = [*walk.containers, *walk.sized]
+        self._lengths = [*map(len, self._sized)]
 
-    def _objects(self) -> list[Any]:
-        return [*map(operator.call, self._getters, self._names, repeat(ABSENT)), *chain.from_iterable(self._views)]
+    def _is_same(self) -> bool:
+        now = chain(map(operator.call, self._getters, self._followed, repeat(ABSENT)), *self._views)
+        return [*map(len, self._sized)] == self._lengths and all(map(operator.is_, now, self._objects))
 
     def holds(self) -> bool:
         """Whether every place still holds the same object. This quick check ignores random generators."""
-        lengths, objects = self._expected
-        same = [*map(len, self._lengths)] == lengths and all(map(operator.is_, self._objects(), objects))
-        return same and all(read() == value for _, read, value in self._probes)
+        return self._is_same() and all(read() == value for _, read, value in self._walk.probes)
 
     def changes(self) -> list[Change]:
-        """What differs now. The values of tensors are not compared."""
-        found = [
-            Change(slot.name, slot.value, now)
-            for slot in self._slots
-            if not _same(now := slot.get(slot.name, ABSENT), slot.value)
-        ]
-        resized = [each for each in self._sized if each[0].keys() != each[1]]
-        watched = {(id(slot.table), slot.name) for slot in self._slots} if resized else ()
-        for table, names, _ in resized:
-            new = [name for name in table.keys() - names - OUR_NOTES if (id(table), name) not in watched]
-            found += [Change(name, ABSENT, table[name]) for name in new]
-        for held, copy in (pair for pair in self._containers if pair[0] or pair[1]):
-            what = f"a {type(held).__name__}"
-            if len(held) != len(copy):
-                found.append(Change(what, copy, held))
-            elif isinstance(held, set):
-                found += [Change(what, copy, held)] * (held != copy)
-            else:
-                pairs = zip(chain(*views(copy)), chain(*views(held)), strict=True)
-                found += [Change(what, old, new) for old, new in pairs if not _same(old, new)]
+        """What differs now, with each entry of a container on its own. The values of tensors are not compared."""
+        found = []
+        for key, (_, old, new, _, what) in self.moves().items():
+            whole = isinstance(key, tuple) or isinstance(old, set) or len(old) != len(new)
+            pairs = [(old, new)] if whole else zip(chain(*views(old)), chain(*views(new)), strict=True)
+            found += [Change(what, a, b) for a, b in pairs if not is_same(a, b)]
         return found + [Change(what, None, None) for what in self.probed()]
 
     def probed(self) -> list[str]:
         """The names of what has changed and is no place: random generators, arrays and context variables."""
-        return [what for what, read, value in (*self._probes, *self._generators) if read() != value]
+        return [what for what, read, value in (*self._walk.probes, *self._walk.generators) if read() != value]
 
     def is_lazy(self) -> bool:
         """Whether a weight has no values yet. The step that draws them must not be undone."""
@@ -99,7 +87,7 @@ class PythonState:
 
     def is_tally(self, name: Any, value: Any) -> bool:
         """Whether `name` is a count that the code only adds to, as in ``self.calls += 1``, so that no step reads it."""
-        owners = [slot.owner for slot in self._slots if slot.name == name]
+        owners = [table.owner for table in self._walk.tables.values() if name in table.held]
         kinds = [owner if isinstance(owner, type) else type(owner) for owner in owners]
         if type(value) is not int or not owners or not self.complete:
             return False
@@ -115,25 +103,26 @@ class PythonState:
         A place that still holds one of the `written` tensors counts too. Its move has the same `old` and `new`.
         """
         found: dict[Any, Move] = {}
-        for table, names, _ in self._sized:
-            for name in table.keys() - names - OUR_NOTES:
-                put, get = functools.partial(_put, None, table, name), functools.partial(table.get, name, ABSENT)
-                found[id(table), name] = Move(put, ABSENT, table[name], get, name)
-        for read, name, value, owner, own_table in self._slots:
-            if (now := read(name, ABSENT)) is not value or (written and any(now is each for each in written)):
-                key = id(owner if own_table is None else own_table), name
-                put, get = functools.partial(_put, owner, own_table, name), functools.partial(read, name, ABSENT)
-                found[key] = Move(put, value, now, get, "a closure variable" if name == "cell_contents" else name)
-        for held, copy in (pair for pair in self._containers if pair[0] or pair[1]):
-            if len(held) != len(copy) or not all(map(operator.is_, chain(*views(copy)), chain(*views(held)))):
+        if not written and self._names == [*map(tuple, self._walk.sized)] and self._is_same():
+            return found
+        for live, names in zip(self._walk.sized, self._names, strict=True):
+            for name in live.keys() - names - OUR_NOTES:
+                found[id(live), name] = _move(Table(None, live), name, ABSENT)
+        for key, table in self._walk.tables.items():
+            for name, old in table.held.items():
+                if (now := table.get(name, ABSENT)) is not old or (written and id(now) in map(id, written)):
+                    found[key, name] = _move(table, name, old)
+        for held in self._walk.containers:
+            if (held or id(held) in self._copies) and _differs(held, old := self._copies.get(id(held))):
                 put, get = functools.partial(_fill, held), functools.partial(_copy, held)
-                found[id(held)] = Move(put, copy, get(), get, f"a {type(held).__name__}")
+                found[id(held)] = Move(put, old or type(get())(), get(), get, f"a {type(held).__name__}")
         return found
 
     def has_backward_code(self) -> bool:
         """Whether the code may set a gradient hook, or call a custom Function or a module that has backward hooks."""
         hooked = any(backward_hooks_of(each) or backward_pre_hooks_of(each) for each in self.modules)
-        return hooked or not self.complete or any(code.co_name == "backward" for code in self.codes) or self._hooks
+        hooked = hooked or not self._walk.names.isdisjoint(("register_hook", "register_prehook"))
+        return hooked or not self.complete or any(code.co_name == "backward" for code in self.codes)
 
     def may_store(self) -> bool:
         """Whether the code may assign to an attribute, a closure variable, a global or a container."""
@@ -141,14 +130,14 @@ class PythonState:
 
     def callbacks(self) -> list[str]:
         """The names under which Python's own functions are stored, such as the ``append`` of a list."""
-        found = (slot for slot in self._slots if isinstance(slot.value, BuiltinFunctionType))
-        return [slot.name for slot in found if slot.value.__module__ in (None, "builtins")]
+        found = (
+            pair for pair in zip(self._followed, self._objects, strict=False) if type(pair[1]) is BuiltinFunctionType
+        )
+        return [name for name, function in found if function.__module__ in (None, "builtins")]
 
     def reaches(self, keys: Iterable[Any]) -> bool:
         """Whether the places with these keys of `moves` were found, or could be added to a table that was."""
-        holders = {id(each) for each in self._lengths} | {
-            id(slot.owner if slot.table is None else slot.table) for slot in self._slots
-        }
+        holders = {*map(id, self._sized), *self._walk.tables}
         return all((key[0] if isinstance(key, tuple) else key) in holders for key in keys)
 
     def read_moves(self) -> dict[Any, Move]:
@@ -162,11 +151,15 @@ class PythonState:
             move.put(move.old)
 
 
-def _put(owner: Any, table: Any, name: str, value: Any) -> None:
-    if table is not None:
-        table.pop(name, None) if value is ABSENT else table.update({name: value})
-    else:
-        delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
+def _move(table: Table, name: str, old: Any) -> Move:
+    put, get = functools.partial(table.put, name), functools.partial(table.get, name, ABSENT)
+    return Move(put, old, get(), get, "a closure variable" if name == "cell_contents" else name)
+
+
+def _differs(held: Any, old: Any) -> bool:
+    if old is None or len(held) != len(old):
+        return True
+    return held != old if isinstance(held, set) else not all(map(operator.is_, chain(*views(old)), chain(*views(held))))
 
 
 def _fill(held: Any, contents: Any) -> None:
@@ -178,7 +171,8 @@ def _copy(held: Any) -> Any:
     return dict(dict.items(held)) if isinstance(held, dict) else set(held) if isinstance(held, set) else list(held)
 
 
-def _same(a: Any, b: Any) -> bool:
-    if type(a) is tuple and type(b) is tuple and len(a) == len(b):
-        return all(map(_same, a, b))
+def is_same(a: Any, b: Any) -> bool:
+    """Whether they are one object or equal values, also within tuples and lists."""
+    if type(a) in (tuple, list) and type(b) is type(a) and a is not b:
+        return len(a) == len(b) and all(map(is_same, a, b))
     return a is b or (type(a) is type(b) and isinstance(a, VALUES) and bool(a == b))

@@ -12,13 +12,14 @@ import logging
 import random
 import sys
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence, Set
 from enum import Enum
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 from numbers import Number
+from operator import itemgetter
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ _MOST_OBJECTS, _MOST_BYTES = 20_000, 2**20
 _THOROUGH = 100  # how many times as much a walk may visit if it is made once, and not at every call
 _LIBRARIES = {"torch", "numpy", __name__.partition(".")[0], *sys.stdlib_module_names} - {"__main__"}
 VALUES = (NoneType, Number, str, bytes, Enum, range, torch.dtype, torch.device, torch.Size, np.generic)
-_IGNORED = (*VALUES, logging.Logger, torch.Generator, CodeType)
+_IGNORED = (*VALUES, logging.Logger, CodeType)
 ANY_NAME = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 _ANY_PART = {"children", "modules", "parameters", "buffers", "get_submodule", "get_parameter", "get_buffer"}
 _ANY_PART |= {*MODULE_PARTS, *(f"named_{name}" for name in _ANY_PART)}
@@ -53,14 +54,23 @@ _NEVER_CALLED = {
 }
 
 
-class Slot(NamedTuple):
-    """A named place that was found, with the value that it held."""
+class Table:
+    """Named places: the entries of the dict `live`, or else the attributes of `owner`.
 
-    get: Callable[[str, Any], Any]
-    name: str
-    value: Any
-    owner: Any
-    table: Any  # the dict that holds it, if it is no attribute of a class, a closure or an object with slots
+    `held` has the places that were followed, each with the value that it had then.
+    """
+
+    __slots__ = "get", "held", "live", "owner"
+
+    def __init__(self, owner: Any, live: Mapping[str, Any] | None) -> None:
+        self.owner, self.live, self.held = owner, live, dict[str, Any]()
+        self.get: Callable[[str, Any], Any] = functools.partial(getattr, owner) if live is None else live.get
+
+    def put(self, name: str, value: Any) -> None:
+        if isinstance(self.live, dict):
+            self.live.pop(name, None) if value is ABSENT else self.live.update({name: value})
+        else:
+            delattr(self.owner, name) if value is ABSENT else setattr(self.owner, name, value)
 
 
 def views(held: Any) -> tuple[Any, ...]:
@@ -104,10 +114,9 @@ def stores(code: CodeType) -> bool:
 
 
 @functools.lru_cache(4096)
-def _imports(code: CodeType, name: str) -> bool:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    own = any(each.opname == "IMPORT_NAME" and each.argval == name for each in dis.get_instructions(code))
-    return own or any(_imports(each, name) for each in inner)
+def _imports(code: CodeType) -> list[str]:
+    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _imports(each)]
+    return [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"] + inner
 
 
 class Walk:
@@ -121,115 +130,108 @@ class Walk:
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self.opaque: list[Any] = []
+        self.torch_generators: list[torch.Generator] = []
         self.codes: list[CodeType] = []
-        self.slots: list[Slot] = []
+        self.tables: dict[int, Table] = {}  # by the id of the dict, or else of the owner
         self.containers: list[Any] = []
-        self.sized: list[tuple[dict[str, Any], Any]] = []  # tables in which a new name counts as a change
+        self.sized: list[dict[str, Any]] = []  # dicts in which a new name counts as a change
         self.probes: list[tuple[str, Callable[[], Any], Any]] = []
         self.generators: list[tuple[str, Callable[[], Any], Any]] = []
         self.names, self.complete, self.iterators = set(_CALLED_BY_TORCH), True, False
-        self._named: list[tuple[Any, Mapping[str, Any], set[str], set[str]]] = []  # tables that are followed by name
-        self._seen: dict[int, Any] = {}
+        # The tables that are followed by name, each with the names to leave out, and those that stand for all others.
+        self._named: list[tuple[Table, Any, Set[str], Set[str]]] = []
         self._classes: set[type] = set()
-        self._watched: set[tuple[int, str]] = set()
-        self._todo = [*roots, *global_module_hooks()]
+        self._todo = todo = [*roots, *global_module_hooks()]
+        self._seen = seen = {id(ABSENT): ABSENT}
         names, tables = 0, 0  # how many were known when the tables were last followed
-        while self._todo:
-            while self._todo:
-                self._visit(self._todo.pop())
+        while todo:
+            while todo:
+                value = todo.pop()
+                if (visit := _visitor(type(value))) and id(value) not in seen and self._has_room(1):  # type: ignore[arg-type]
+                    seen[id(value)] = value
+                    visit(self, value)
             first, names, tables = tables if names == len(self.names) else 0, len(self.names), len(self._named)
-            for owner, table, done, wildcards in self._named[first:]:
-                if not table:
-                    continue
-                wanted = table.keys() if wildcards & self.names else table.keys() & self.names
-                for name in sorted(wanted - done, key=str):
-                    done.add(name)
-                    self._watch(owner, table, name)
-        for owner, table, _, _ in self._named:  # an instance may come to hide an attribute of its class
-            if not isinstance(owner, type | ModuleType) and table is vars(owner):
-                self.sized.append((table, owner))
+            for table, keys, skipped, wildcards in self._named[first:]:
+                wanted = keys & self.names if self.names.isdisjoint(wildcards) else {*keys}
+                if wanted := wanted.difference(table.held, skipped):
+                    self._watch(table, sorted(wanted, key=str))
 
-    def _watch(self, owner: Any, table: Mapping[str, Any] | None, name: str) -> None:
-        own = table if isinstance(table, dict) else None
-        key = (id(owner if own is None else own), name)
-        if key not in self._watched:
-            self._watched.add(key)
-            get = functools.partial(getattr, owner) if table is None else table.get
-            self.slots.append(Slot(get, name, value := get(name, ABSENT), owner, own))
-            kind: Any = type(value)
-            if not _is_ignored(kind):
-                self._todo.append(value)
+    def _has_room(self, count: int) -> bool:
+        fits = len(self._seen) + count <= _MOST_OBJECTS * self._room
+        self.complete &= fits
+        return fits
 
-    def _visit(self, value: Any) -> None:
-        kind: Any = type(value)
-        if id(value) in self._seen or value is ABSENT or _is_ignored(kind):
-            return
-        self._seen[id(value)] = value
-        if kind in _PLAIN_CONTAINERS and not value and not getattr(value, "__dict__", None):
-            self.containers.append(value)  # as most of a module's tables of hooks are
-            return
-        size = len(value) if isinstance(value, tuple | list | dict | set | deque) else 0
-        if len(self._seen) + size > _MOST_OBJECTS * self._room:
-            self.complete = False
-        elif isinstance(value, Tensor):
-            self.tensors.append(value)
-        elif isinstance(value, nn.Module) and not isinstance(value, _WITH_CONTENTS):
-            self._instance(value)
-        elif isinstance(value, FunctionType):
-            self._function(value)
-        elif isinstance(value, MethodType | BuiltinFunctionType):
+    def _table(self, owner: Any, live: Mapping[str, Any] | None = None) -> Table:
+        key = id(live if isinstance(live, dict) else owner)
+        return self.tables.get(key) or self.tables.setdefault(key, Table(owner, live))
+
+    def _watch(self, table: Table, names: Sequence[str]) -> None:
+        values = [*map(table.get, names, repeat(ABSENT))]
+        table.held.update(zip(names, values, strict=True))
+        self._todo += values
+
+    def _follow(self, owner: Any, live: Mapping[str, Any], skipped: Set[str], wildcards: Set[str]) -> Table:
+        self._named.append((table := self._table(owner, live), live.keys(), skipped, wildcards))
+        return table
+
+    def _tensor(self, tensor: Tensor) -> None:
+        self.tensors.append(tensor)
+
+    def _other(self, value: Any) -> None:
+        if isinstance(value, MethodType | BuiltinFunctionType):
             owner = value.__self__
             self._todo += getattr(value, "__func__", None), None if isinstance(owner, ModuleType) else owner
         elif isinstance(value, ModuleType):
-            if value.__name__.partition(".")[0] not in _LIBRARIES or value.__name__ in _WITH_STATE:
-                self._named.append((value, vars(value), set(), set()))
+            if value.__name__ in _WITH_STATE or not is_library(value.__name__):
+                self._follow(value, vars(value), _NO_NAMES, _NO_NAMES)
         elif isinstance(value, type):
             self._class(value)
-            self._todo += [vars(kind).get("__init__") for kind in value.__mro__ if not is_library(kind.__module__)]
+            self._todo += [vars(kind).get("__init__") for kind in _users_bases(value)]
+        elif isinstance(value, torch.jit.ScriptModule):
+            self.complete = False
+            self.modules += value.modules()
+            self.tensors += *value.parameters(), *value.buffers()
+        elif isinstance(value, torch.Generator):
+            self.torch_generators.append(value)
+        elif isinstance(value, random.SystemRandom):
+            self.generators.append(("the system's random generator", object, None))
         elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
-            if isinstance(value, random.SystemRandom):
-                self.generators.append(("the system's random generator", object, None))
-            else:
-                self.opaque.append(value)
-                read = functools.partial(_generator_state, value)
-                self.generators.append(("Python's or NumPy's random generator", read, read()))
+            self.opaque.append(value)
+            read = functools.partial(_generator_state, value)
+            self.generators.append(("Python's or NumPy's random generator", read, read()))
         else:
             self._contents(value)
-            if kind not in (list, dict, tuple):
-                self._instance(value)
+            self._instance(value)
 
     def _function(self, function: FunctionType) -> None:
         for cell in function.__closure__ or ():
             if cell > EMPTY_CELL:  # which does not compare the contents
-                self._watch(cell, None, "cell_contents")
-        if not is_library(function.__globals__.get("__name__")) and function.__code__ not in self._idle:
-            names = names_in(function.__code__)
-            self.names |= names
-            self.codes.append(function.__code__)
-            self._todo += [
-                sys.modules[name] for name in names & sys.modules.keys() if _imports(function.__code__, name)
-            ]
-            for name in sorted(names & function.__globals__.keys()):
-                self._watch(None, function.__globals__, name)
+                self._watch(self._table(cell), ["cell_contents"])
+        code, scope = function.__code__, function.__globals__
+        if not is_library(scope.get("__name__")) and code not in self._idle:
+            self.names |= (names := names_in(code))
+            self.codes.append(code)
+            self._todo += map(sys.modules.get, _imports(code))
+            self._watch(self._table(None, scope), sorted(scope.keys() & names))
             self._todo += function.__defaults__, function.__kwdefaults__, function.__dict__
 
     def _class(self, kind: type) -> None:
         for base in _users_bases(kind):
             if base not in self._classes:
                 self._classes.add(base)
-                table = vars(base)
-                special = {name for name in table if name.startswith("__")}
-                self._named.append((base, table, special, {"getattr"}))
-                for name in sorted(special - _NEVER_CALLED):
-                    if isinstance(table[name], FunctionType):
-                        self._watch(base, table, name)
+                special = {name for name in vars(base) if name.startswith("__")}
+                called = [name for name in special - _NEVER_CALLED if isinstance(vars(base)[name], FunctionType)]
+                self._watch(self._follow(base, vars(base), special, {"getattr"}), sorted(called))
+
+    def _container(self, value: Any) -> None:
+        if self._has_room(len(value)):
+            if not isinstance(value, tuple | frozenset):
+                self.containers.append(value)
+            self._todo += chain(*views(value)) if value else ()
 
     def _contents(self, value: Any) -> None:
-        if isinstance(value, list | dict | set | deque):
-            self.containers.append(value)
-            self._todo += chain(*views(value))
-        elif isinstance(value, tuple | frozenset):
-            self._todo += value
+        if isinstance(value, list | dict | set | deque | tuple | frozenset):
+            self._container(value)
         elif isinstance(value, functools.partial):
             self._todo += value.func, value.args, value.keywords
         elif isinstance(value, staticmethod | classmethod | property):
@@ -254,31 +256,33 @@ class Walk:
         kind: Any = type(value)
         self._class(kind)
         slots, library, ours = _traits(kind)
-        for name in slots:
-            self._watch(value, None, name)
-        table = getattr(value, "__dict__", None)
-        if isinstance(value, torch.jit.ScriptModule):
-            self.complete = False
-            self.modules += value.modules()
-            self.tensors += *value.parameters(), *value.buffers()
-        if not isinstance(table, dict) or isinstance(value, torch.jit.ScriptModule):
+        if slots:
+            self._watch(self._table(value), slots)
+        if not isinstance(own := getattr(value, "__dict__", None), dict):
             return
-        # We do not read a library's code, so it may use any attribute. Our own modules keep their streams private.
-        skipped = {name for name in table if name.startswith("_")} if ours else set()
+        # We do not read a library's code, so it may use any attribute. Our own objects keep their streams private.
+        skipped = {name for name in own if name.startswith("_")} if ours else _NO_NAMES
         if isinstance(value, nn.Module):
             self.modules.append(value)
-            skipped |= _MODULE_TABLES & table.keys()
-            for hooks in map(table.__getitem__, MODULE_HOOKS):
+            skipped = skipped | _MODULE_TABLES if ours else _MODULE_TABLES
+            for hooks in _hooks_in(own):
                 (self._todo if hooks else self.containers).append(hooks)
-            for name in MODULE_PARTS:
-                self._named.append((value, table[name], set(), {"forward"} if library else _ANY_NAME_OR_PART))
-                self.sized.append((table[name], value))
-        self._named.append((value, table, skipped, {"forward"} if library else ANY_NAME))
+            self.sized += (parts := _parts_in(own))
+            for each in filter(None, parts):
+                self._follow(value, each, _NO_NAMES, _CALLED_BY_TORCH if library else _ANY_NAME_OR_PART)
+        self._follow(value, own, skipped, _CALLED_BY_TORCH if library else ANY_NAME)
+        self.sized.append(own)  # an instance may come to hide an attribute of its class
 
 
 @functools.lru_cache(1024)
-def _is_ignored(kind: type) -> bool:
-    return issubclass(kind, _IGNORED)
+def _visitor(kind: type) -> Callable[[Walk, Any], None] | None:
+    if issubclass(kind, Tensor):
+        return Walk._tensor
+    if issubclass(kind, nn.Module) and not issubclass(kind, (*_WITH_CONTENTS, torch.jit.ScriptModule)):
+        return Walk._instance
+    if kind in (list, dict, tuple, set):
+        return Walk._container
+    return Walk._function if kind is FunctionType else None if issubclass(kind, _IGNORED) else Walk._other
 
 
 @functools.lru_cache(1024)
@@ -295,7 +299,8 @@ def _traits(kind: type) -> tuple[list[str], bool, bool]:
     return slots, library, any(name.startswith(__name__.partition(".")[0] + ".") for name in bases)
 
 
-_PLAIN_CONTAINERS = {list, dict, set, OrderedDict}
+_NO_NAMES = frozenset[str]()
+_hooks_in, _parts_in = itemgetter(*MODULE_HOOKS), itemgetter(*MODULE_PARTS)
 _WITH_CONTENTS = list, dict, set, deque, tuple, Iterator
 EMPTY_CELL: Any = CellType()
 _WITH_STATE = ("random", "numpy", "numpy.random", "os")

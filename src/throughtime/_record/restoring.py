@@ -40,10 +40,12 @@ def python_restored(*roots: Any, thorough: bool = False) -> Iterator[PythonState
     """A block after which the Python state that `roots` reach is as before. Lazy modules stay initialised."""
     state = PythonState(*roots, thorough=thorough)
     lazy, cached = state.is_lazy(), parametrize_cache()
-    undo = [_undoing(each) for each in state.opaque]
+    undo, drawn = [_undoing(each) for each in state.opaque], {each: each.get_state() for each in state.torch_generators}
     try:
         yield state
     finally:
+        for generator, before in drawn.items():
+            generator.set_state(before)
         if cached[0]:
             set_parametrize_cache(*cached)
         if not lazy:

@@ -7,16 +7,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._autograd.capture_mode import address
 from .._autograd.graph import autocast_uncached
 from .._autograd.replay import random_state, set_random_state
 from .._nest import Nest, needs_gradient
 from .._torch_private import (
+    OwnSavedTensorHooks,
     compiler_loaded,
     without_dispatch_modes,
     without_function_modes,
+    without_node,
 )
 from .draws import Draws, device_of_draw, moves_a_generator
 from .linearity import why_not_linear, why_not_repeatable
@@ -91,7 +92,7 @@ def apart() -> Iterator[None]:
 
 
 def identity_hooks() -> Any:
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    return OwnSavedTensorHooks(without_node, lambda tensor: tensor)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._autograd.attach import Cotangents, Gradients, bare_apply, gradients_at, without_second_derivative
+from .._autograd.attach import Cotangents, bare_apply, gradients_at, without_second_derivative
 from .._autograd.capture_mode import localise, watching
 from .._autograd.eager import eager
 from .._backends.programs import new_tape
@@ -15,18 +15,11 @@ from .._nest import tree_map
 from .._torch_private import DisableTorchFunction, is_batched, keeps_graph, set_grad_enabled, version_of
 from . import passes
 from .passes import Bound, Taped
+from .unused import Unused, gradients
 
 # The same steps in torch's own operations, from the tensors of x and of the state, to those of y and of the state.
 Rerun = Callable[[Sequence[Tensor], Sequence[Tensor | None]], list[Tensor]]
 _WHAT = "a Cell with compile=True"
-
-
-class Sparing:
-    """A `Rerun` that leaves out the steps' outputs that have no gradient. A program gets zeros, and 0 * NaN is NaN."""
-
-    def is_needed(self, cotangents: Cotangents, gradients: Cotangents) -> bool:
-        """Whether the program's `gradients` may be spoiled in that way, and a rerun would mend them."""
-        raise NotImplementedError
 
 
 def run(
@@ -38,6 +31,7 @@ def run(
     real: Tensor | None,
     inputs: Callable[[int], Sequence[Tensor]],
     rerun: Rerun | None,
+    unused: Unused,
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]] | None:
     """Run the steps that pass the program's checks, and return the tensors of their output and of their last state.
 
@@ -55,7 +49,7 @@ def run(
         if not done or not learns or tape is None:
             return (y, after) if done else None
         tape = tape if done == steps else tape[:done].clone() if 2 * done < steps else tape[:done]
-        job = bound, rerun, (*y, *after), (tape, *bound.of_roots(binding.current), *binding.keep(made))
+        job = bound, rerun, unused, (*y, *after), (tape, *bound.of_roots(binding.current), *binding.keep(made))
     tensors: list[Any] = [*inputs(done), *state, *sources]
     with DisableTorchFunction():
         found = _apply(job, *(tensors if watch is None else tree_map(localise, tensors)))
@@ -80,7 +74,7 @@ class outside_autograd:
 class _CompiledSteps(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
-        bound, ctx.rerun, results, saved = job
+        bound, ctx.rerun, ctx.unused, results, saved = job
         ctx.step, ctx.engine, ctx.numbers = bound.step, bound.engine, bound.numbers
         ctx.sizes = _, given = len(bound.step.x.widths), len(tensors) - len(bound.step.binding.sources)
         ctx.save_for_backward(*saved)
@@ -127,23 +121,10 @@ class _CompiledSteps(torch.autograd.Function):
             ctx.numbers,
             ctx.sources(),
         )
-        needs, into = ctx.needs_input_grad[1:], Gradients()
+        needs, dy, dstate = ctx.needs_input_grad[1:], cotangents[:outputs], cotangents[outputs:]
         with outside_autograd():
-            dx, dstate = passes.backward(
-                [taped],
-                cotangents[:outputs],
-                cotangents[outputs:],
-                None,
-                any(needs[:inputs]),
-                into,
-                any(needs[inputs : ctx.sizes[1]]),
-            )
-        found = [
-            each if need else None for each, need in zip((*dx, *dstate, *into.of(ctx.sources())), needs, strict=True)
-        ]
-        spoiled = isinstance(ctx.rerun, Sparing) and ctx.rerun.is_needed(cotangents, found)
-        if spoiled and _versions(ctx.inputs) == ctx.versions:
-            found = list(_by_autograd(ctx.rerun, list(ctx.inputs), ctx.sizes, ctx.sources(), cotangents))
+            found = gradients(taped, dy, dstate, ctx.unused, any(needs[:inputs]), any(needs[inputs : ctx.sizes[1]]))
+        found = [each if need else None for each, need in zip(found, needs, strict=True)]
         upstream = [*ctx.inputs, *cotangents]
         if not keeps_graph():  # an input that has since been written to may hold this node, and so itself
             ctx.listings = ctx.rerun = ctx.inputs = ctx.sources = None

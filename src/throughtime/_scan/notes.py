@@ -17,7 +17,6 @@ class Notes:
     def __init__(self) -> None:
         self.compiled = False  # whether a program has run the cell
         self.assigns: bool | None = None  # whether a step of it has been seen to assign outside its functions
-        self.quiet = False  # true for the cell that stands for a loop, of which the user knows nothing
         self._warned: set[str] = set()
         self._in_a_row = 0
         self._asked: set[int] = set()
@@ -36,7 +35,7 @@ class Notes:
         self.compiled, self._in_a_row = True, self._in_a_row + 1 if with_new_program else 0
 
     def is_new(self, reason: str) -> bool:
-        new = not self.quiet and reason not in self._warned
+        new = reason not in self._warned
         self._warned.add(reason)
         return new
 

@@ -17,6 +17,7 @@ from .passes import Bound, widened_to_float, with_dtypes
 from .search import Outcome, Ready
 from .starts import entering, start_flags
 from .steps import Steps
+from .unused import Unused
 from .watch import alone
 
 _FEW_SLICES = 4
@@ -24,6 +25,7 @@ _FEW_SLICES = 4
 
 class UnderAutograd(Steps):
     taped = False
+    unused: Sequence[set[int]] = ()  # as in `Unused`, counted as the masks' offset is
     _slices = 0
     _single_steps: list[Nest] | None = None
     _owns_state = False  # whether `state` shares no memory with the caller's or with the user's objects
@@ -80,6 +82,7 @@ class UnderAutograd(Steps):
             masks.real,
             lambda done: leaves(widened_to_float(self._inputs(done))),
             self.rerun(bound),
+            Unused(self.unused, masks.offset),
         )
         if found is None:
             return None

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from .._autograd.capture_mode import under_foreign_hooks
@@ -17,6 +17,7 @@ from .._record.trial import identity_hooks, uncompiled
 from .._torch_private import DisableTorchFunction, any_autocast, mode_count, without_function_modes
 
 Listings = dict[Call, Listing]
+_NOTHING = nullcontext()
 
 
 @contextmanager
@@ -41,20 +42,23 @@ def is_alone() -> bool:
     return _alone.active
 
 
-@contextmanager
-def alone(watch: Callable[..., Nest] | None = None) -> Iterator[None]:
-    """A block in which every layer runs as written. `watch` is as for `watching_with`."""
-    outer = _alone.active, current.watch
-    _alone.active, current.watch = True, watch
-    try:
-        yield
-    finally:
-        _alone.active, current.watch = outer
+class alone:
+    """A block in which every layer and loop runs as written. `watch` is as for `watching_with`."""
+
+    def __init__(self, watch: Callable[..., Nest] | None = None) -> None:
+        self._watch = watch
+
+    def __enter__(self) -> None:
+        self._outer = _alone.active, current.watch
+        _alone.active, current.watch = True, self._watch
+
+    def __exit__(self, *_: Any) -> None:
+        _alone.active, current.watch = self._outer
 
 
 def unseen() -> AbstractContextManager[None]:
     """A block for our own bookkeeping, which the mode of a capture must not take for the work of a step."""
-    return without_function_modes() if mode_count() else nullcontext()
+    return without_function_modes() if mode_count() else _NOTHING
 
 
 class Watch:
@@ -74,13 +78,9 @@ class Watch:
         with DisableTorchFunction():
             given = [note_origins(copy, None) for copy in leaves(copies)]
         hooks = count_hooks(given)
-        with ExitStack() as stack:
-            stack.enter_context(watching_with(None))
-            stack.enter_context(uncompiled())
-            if any_autocast():
-                stack.enter_context(autocast_uncached())
-            if under_foreign_hooks():  # they are no part of the step, and a checkpoint's would run its function again
-                stack.enter_context(identity_hooks())
+        # Foreign hooks are no part of the step, and a checkpoint's would run its function again.
+        hooked, casts = under_foreign_hooks() and identity_hooks(), any_autocast() and autocast_uncached()
+        with watching_with(None), uncompiled(), casts or _NOTHING, hooked or _NOTHING:
             listing = self.listings[self._calls.of(layer, args)] = Listing(fn, copies, self._draws)
         listing.args = args
         move_hooks(given, hooks)

@@ -54,8 +54,8 @@ class Window(ABC):
           one warning if an input that requires grad is affected.
         - A state that you assign keeps its own graph, and `Sliding` goes on counting across it. That raises an error if
           the cell clips its gradient or ``memory=`` splits a call.
-        - Second derivatives and ``torch.func`` raise an error. So does ``torch.utils.checkpoint`` inside a cell, if it
-          is reentrant or the weights change inside the window.
+        - Second derivatives and ``torch.func`` around the call raise an error. So does ``torch.utils.checkpoint``
+          inside a cell, if it is reentrant or the weights change inside the window.
         - In `unroll` there is no earlier segment, so `Overlap` raises an error and `RealTime` equals None. A returned
           state has the window of its own step. Detach it before you pass it on after a backward pass.
 
