@@ -14,6 +14,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from enum import Enum
 from itertools import chain, pairwise, repeat
 from numbers import Number
@@ -177,6 +178,11 @@ class Walk:
     def _tensor(self, tensor: Tensor) -> None:
         self.tensors.append(tensor)
 
+    def _proxy(self, proxy: Any) -> None:
+        with suppress(ReferenceError):
+            if visit := _visitor(proxy.__class__):
+                visit(self, proxy)
+
     def _other(self, value: Any) -> None:
         if isinstance(value, MethodType | BuiltinFunctionType):
             owner = value.__self__
@@ -282,6 +288,8 @@ def _visitor(kind: type) -> Callable[[Walk, Any], None] | None:
         return Walk._instance
     if kind in (list, dict, tuple, set):
         return Walk._container
+    if kind in weakref.ProxyTypes:
+        return Walk._proxy
     return Walk._function if kind is FunctionType else None if issubclass(kind, _IGNORED) else Walk._other
 
 
