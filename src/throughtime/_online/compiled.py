@@ -20,7 +20,7 @@ from .._kernels.online.job import CAPACITY, CONSUMED, DROPPED, RECORDED, Job
 from .._kernels.threads import OPENMP
 from .._nest import Nest, detached
 from .._torch_private import parameters_of
-from .adapters.adapter import Adapter, Shared, address, words, zeros
+from .adapter import Adapter, Shared, address, words, zeros
 from .eligibility import Trained
 from .losses import NAMED, RESTRICTED, check_labels
 from .recipe import Recipe, Stream
@@ -73,7 +73,7 @@ class CompiledLoop:
 
     def __init__(self, recipe: Recipe, adapter: Adapter, trained: list[Trained], stream: Stream, tape: Tensor) -> None:
         self.recipe, self.adapter, self.batch, self.window = recipe, adapter, tape.shape[1], recipe.stored_steps
-        self.state = zeros(self.adapter.parts, self.batch, self.adapter.part_size)
+        self.state = zeros(self.batch, adapter.program.state)
         self.fresh = torch.ones(self.batch, dtype=torch.bool, device="cpu")
         if stream.state is not None and stream.fresh is not None:
             self.state.copy_(self.adapter.packed(stream.state, self.batch))
@@ -110,9 +110,9 @@ class CompiledLoop:
         job = words(
             Job, **calls.fields, openmp=OPENMP, counts=self.counts, batch=batch, inputs=adapter.inputs,
             hidden=adapter.hidden, width=adapter.width, window=self.window, real_at=adapter.real_at,
-            parts=adapter.parts, part_size=adapter.part_size,
-            state=self.state, new_state=shared.new_state, fresh=self.fresh, real=shared.real,
-            outputs=len(head), weight=head, bias=bias, dweight=of_head.get(id(head)), dbias=of_head.get(id(bias)),
+            state_size=adapter.program.state, state=self.state, new_state=shared.new_state,
+            fresh=self.fresh, real=shared.real, outputs=len(head),
+            weight=head, bias=bias, dweight=of_head.get(id(head)), dbias=of_head.get(id(bias)),
             errors=errors, dy=shared.dy, loss=list(NAMED).index(str(recipe.loss)),
             slots=slots, slot_count=len(trained), clip=_bits(recipe.clip or math.inf)[0],
         )  # fmt: skip
@@ -174,7 +174,8 @@ class CompiledLoop:
             count = piece if t + piece < steps else steps - t
             if x is not None:
                 self._make_room(count, labels is not None)
-                if adapter.draws and (noise := adapter.noise(x[t : t + count])) is not None:
+                if adapter.program.noise:
+                    noise = torch.rand(count, batch, adapter.program.noise, dtype=_FLOAT, device="cpu")
                     noise_at, noise_step = noise.data_ptr(), noise.numel() // count
             _write_changing(
                 call, 0, count, x_at and x_at + 4 * t * batch * adapter.inputs, starts_at and starts_at + t * batch,

@@ -14,10 +14,9 @@ from .._modules.builtin.catalog import is_stock
 from .._modules.framewise import Framewise
 from .._nest import Nest
 from .._torch_private import mark_stepped, parameters_of, tensor_hooks_of
-from .adapters.adapter import Adapter
-from .adapters.program import ProgramAdapter
-from .adapters.realtime import RealTimeAdapter
+from .adapter import Adapter
 from .optimizers import KINDS, Rule, is_watched, rule_of, state_of
+from .realtime import RealTimeAdapter
 from .recipe import Recipe
 
 _warned = False
@@ -64,7 +63,7 @@ def compiled_parts(recipe: Recipe, x: Nest) -> tuple[Adapter, list[Trained]] | N
     for weight, rule in rules:
         if rule is None or not any(weight is own for own in (*weights, *known)):
             return None
-        if weight.requires_grad and any(weight is own for own in (*adapter.differentiable, *of_head)):
+        if weight.requires_grad and any(weight is own for own in (*adapter.taped.sources, *of_head)):
             mean, square, step = state = state_of(optimizer, weight, rule)
             expected = [(mean, weight.shape), (square, weight.shape), (step, ())]
             if not all(each is None or _is_dense(each, size) for each, size in expected):
@@ -81,7 +80,7 @@ def _adapter_of(recipe: Recipe, x: Nest) -> Adapter | None:
     layer, top = recipe.split()
     if top is not None:
         return None
-    return RealTimeAdapter.over(layer, x) if isinstance(layer, RealTimeLayer) else ProgramAdapter.of(layer, x)
+    return RealTimeAdapter.over(layer, x) if isinstance(layer, RealTimeLayer) else Adapter.of(layer, x)
 
 
 def _is_dense(tensor: Any, size: Sequence[int]) -> bool:

@@ -28,7 +28,7 @@ from .._scan.layer import ProgramLayer
 from .._windows.realtime import RealTime
 from .._windows.sliding import Sliding
 from . import saved
-from .adapters.program import example_in
+from .adapter import example_in
 from .eligibility import compiled_parts, may_compile
 from .interrupts import uninterrupted
 from .losses import Loss, check_labels, check_loss

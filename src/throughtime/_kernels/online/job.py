@@ -39,16 +39,15 @@ class Job(NamedTuple):
     noise_word: int
     tape_word: int
     y_word: int
-    length_word: int
+    back_length_word: int
     back_tape_word: int
-    first_word: int  # 0 if the backward call has no such argument
+    back_first_word: int
     additions: Any  # for gradients that `backward` leaves in several parts: (target, source, floats, add or copy)
     addition_count: int
     carry: Any  # under `RealTime`, the call that replaces `backward`. It also runs for a step whose label is NaN
     carry_entry: int
 
     # The recurrent layers.
-    allows_inf: int  # whether the state may be infinite, as a running maximum is before its first step
     counts: Any
     batch: int
     inputs: int
@@ -56,9 +55,8 @@ class Job(NamedTuple):
     width: int  # of a row of the tape
     window: int
     real_at: int  # the column of the tape that is zero for a row of the batch that was skipped
-    parts: int
-    part_size: int
-    state: Floats  # [parts, batch, part_size]
+    state_size: int
+    state: Floats  # [batch, state_size]
     new_state: Floats
     fresh: Any  # `flags`, [batch]: the rows that start a sequence at their next usable step
     real: Any  # scratch `flags`, [batch]: the rows that are usable in this step

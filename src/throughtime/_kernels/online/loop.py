@@ -66,12 +66,11 @@ def _finite(values: Floats, count: int) -> bool:
 
 @inlined
 def _usable(job: Job, state: Floats, features: Floats) -> bool:
-    """Whether one part of a row's new state, and the row's output, are free of NaN and of unintended inf."""
-    if _finite(state, job.part_size):
-        return not job.allows_inf or _finite(features, job.hidden)
-    for j in range(job.part_size):
-        if not job.allows_inf or math.isnan(state[j]):
-            return False
+    """Whether a row's output is finite and its new state has no NaN. A running maximum may begin at -inf."""
+    if not _finite(state, job.state_size):
+        for j in range(job.state_size):
+            if math.isnan(state[j]):
+                return False
     return _finite(features, job.hidden)
 
 
@@ -120,14 +119,12 @@ def _predict(job: Job, t: int) -> bool:
         tried = usable
         if not run_inside(job.forward, job.entry, job.openmp, job.team):
             return False
-        for part in range(job.parts):
-            for row in range(batch):
-                state = job.new_state + (part * batch + row) * job.part_size
-                if job.real[row] and not _usable(job, state, features + row * job.hidden):
-                    job.real[row] = 0
-                    usable -= 1
+        for row in range(batch):
+            if job.real[row] and not _usable(job, job.new_state + row * job.state_size, features + row * job.hidden):
+                job.real[row] = 0
+                usable -= 1
     if usable:
-        copy(job.state, job.new_state, job.parts * batch * job.part_size)
+        copy(job.state, job.new_state, batch * job.state_size)
         _head(job, out, features)
         words(job.storage[WHEN])[index] = counts[STEPS]
         counts[RECORDED] += 1
@@ -191,10 +188,9 @@ def _learn(job: Job, index: int, t: int) -> bool:
 def _backward(job: Job, index: int) -> bool:
     """Send `dy` back through the window that ends at a recorded step."""
     steps = min(job.window, index + 1)
-    job.backward[job.length_word] = steps
+    job.backward[job.back_length_word] = steps
     job.backward[job.back_tape_word] = address_of(_tape(job, index + 1 - steps))
-    if job.first_word:
-        job.backward[job.first_word] = job.window - steps
+    job.backward[job.back_first_word] = job.window - steps
     if not run_inside(job.backward, job.entry, job.openmp, job.team):
         return False
     for at in range(0, 4 * job.addition_count, 4):

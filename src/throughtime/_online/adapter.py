@@ -1,27 +1,75 @@
-"""Compiled cells in the compiled online loop."""
+"""Presents the program of the recurrent layers to the compiled online loop."""
 
 import functools
 from array import array
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._backends import programs
-from ..._interface.layer import Layer, States, take
-from ..._nest import Nest, copied, describe, leaves
-from ..._scan.layer import ProgramLayer
-from ..._scan.passes import Bound, taped_of
-from ..._scan.search import Ready
-from ..._scan.tape import whole
-from ..._scan.trace import Part, ProgramTrace, alike
-from .adapter import Adapter, Calls, Shared, address, changing_words, words, zeros
+from .._backends import programs
+from .._interface.layer import Layer, States, take
+from .._nest import Nest, copied, describe, leaves
+from .._scan.layer import ProgramLayer
+from .._scan.passes import Bound, taped_of
+from .._scan.search import Ready
+from .._scan.tape import whole
+from .._scan.trace import Part, ProgramTrace, alike
 
 
-class ProgramAdapter(Adapter):
-    """A compiled step that reads the weights directly from their own memory, and so sees every update."""
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def zeros(*size: int) -> Tensor:
+    """Memory for a kernel: float32 on the CPU, whatever torch's defaults are."""
+    return torch.zeros(size, dtype=torch.float32, device="cpu")
+
+
+def words(fields: Any, **values: Any) -> list[int]:
+    """A kernel's arguments, in the order of the named tuple `fields`.
+
+    Tensors and arrays become their addresses, and a field that is not given becomes 0.
+    """
+    assert values.keys() <= set(fields._fields)
+    found = [values.get(name, 0) for name in fields._fields]
+    found = [each.buffer_info()[0] if isinstance(each, array) else each for each in found]
+    return [each if isinstance(each, int) else address(each) for each in found]
+
+
+class Shared(NamedTuple):
+    """What the loop gives to the layers' kernels. The online kernel's `Job` describes the tensors."""
+
+    state: Tensor
+    new_state: Tensor
+    fresh: Tensor
+    real: Tensor
+    dy: Tensor
+    window: int
+    forward_tasks: int  # into how many parts each pass cuts the batch, for its threads
+    backward_tasks: int
+    trained: set[int]  # the `id` of each weight that the optimizer updates
+
+
+class Calls(NamedTuple):
+    """The prepared calls of the layers' kernels."""
+
+    fields: dict[str, Any]  # their part of the online kernel's `Job`
+    gradients: dict[int, int]  # for the `id` of each trained weight, the address at which they leave its gradient
+    held: Any  # everything else that they point into, which must stay alive with them
+
+
+class Adapter:
+    """The layers as a forward and a backward kernel, which read the weights in place and so see every update.
+
+    Their state is one tensor of ``[batch, program.state]``, and their stored activations are a tape of
+    ``[steps, batch, width]``. Its column `real_at` is zero for a row of the batch that was skipped.
+    """
+
+    carrying_work = 0  # under `RealTime`, the multiply-adds that carry one row's derivative through a step
 
     @classmethod
-    def of(cls, layer: Layer | None, x: Nest) -> "ProgramAdapter | None":
+    def of(cls, layer: Layer | None, x: Nest) -> "Adapter | None":
         """The adapter for a layer and an input like `x`, or None if only the ordinary loop can run them."""
         form = layer.step_form() if isinstance(layer, ProgramLayer) else None
         if form is None or not form.asked or not isinstance(layer, ProgramLayer) or not isinstance(x, Tensor):
@@ -49,21 +97,23 @@ class ProgramAdapter(Adapter):
         self.kernel, self.program = programs.kernel_of(schedule), schedule.program
         self.weights = bound.of_roots(binding.weights)
         self.input_shape, self.inputs, self.hidden = tuple(x.shape[2:]), self.program.inputs, self.program.outputs
-        self.parts, self.part_size = 1, self.program.state
         self.width, self.real_at, self.work = schedule.width, schedule.real, self.kernel.work
         with torch.no_grad():
             self.forward_operands, tensors = binding.forward(bound.outside, bound.numbers)
             taped = taped_of(bound, tensors)
             self.taped = taped._replace(kept=copied(taped.kept))
             self.backward_operands = binding.backward(taped.current, self.taped.kept, bound.numbers)[0]
-        self.differentiable, self.draws = self.taped.sources, self.program.noise > 0
         # Operands may have been computed from tensors that are no weights, such as buffers, so those must not change.
         weights = set(map(id, self.weights))
         self._values = [None if id(each) in weights else each.detach().clone() for each in bound.outside]
         self._addresses = [*map(address, bound.outside)]
 
-    def continues(self, other: Adapter) -> bool:
-        return isinstance(other, ProgramAdapter) and alike(other.taped, self.taped)
+    def continues(self, other: "Adapter") -> bool:
+        """Whether this adapter can go on from the state and the tape that `other` wrote."""
+        return alike(other.taped, self.taped)
+
+    def take_over(self, other: "Adapter") -> None:
+        """Take whatever else `other` carries between steps. `other` is this adapter, or one that it `continues`."""
 
     def current(self) -> bool:
         """Whether the step that was watched last has this program, with these operands."""
@@ -84,7 +134,7 @@ class ProgramAdapter(Adapter):
         return True
 
     def checked(self, x: Nest) -> Tensor:
-        assert self.example is not None
+        """The input as ``[steps, batch, inputs]``. Raises an error if it has another shape."""
         if not isinstance(x, Tensor) or x.shape[2:] != self.input_shape:
             raise ValueError(
                 f"Each step of this stream has had the shape {list(self.example.shape[1:])}, but the input is "
@@ -92,18 +142,16 @@ class ProgramAdapter(Adapter):
             )
         return x.reshape(*x.shape[:2], self.inputs)
 
-    def noise(self, x: Tensor) -> Tensor | None:
-        return torch.rand(*x.shape[:2], self.program.noise, dtype=x.dtype, device="cpu")
-
     def packed(self, state: States, batch: int) -> Tensor:
         forms = zip(state, self.step.state.form, strict=True)
         flat = [leaf for own, form in forms for leaf in leaves(own) or [None] * len(leaves(form))]  # type: ignore[list-item]
-        return self.step.state.pack(flat, (batch,), self.step.binding.like)[None]
+        return self.step.state.pack(flat, (batch,), self.step.binding.like)
 
     def unpacked(self, state: Tensor) -> States:
-        return self.step.state.nest(self.step.state.unpack(state[0].clone()))
+        return self.step.state.nest(self.step.state.unpack(state.clone()))
 
     def tape_of(self, history: Nest, batch: int) -> Tensor | None:
+        """The tape of an exported `Trace`, or None if only the ordinary loop can go on from that trace."""
         trace = self.layer.adopt(history, False) if "program" in history else None
         if not isinstance(trace, ProgramTrace) or not all(alike(part.taped, self.taped) for part in trace.parts):
             return None
@@ -113,9 +161,10 @@ class ProgramAdapter(Adapter):
         return ProgramTrace([Part(self.taped, whole(tape))]).export() if len(tape) else None
 
     def calls(self, shared: Shared) -> Calls:
-        from ..._kernels.programs import launch
-        from ..._kernels.programs.backward import Backward
-        from ..._kernels.programs.forward import Forward
+        """Prepare the kernels' calls over the loop's memory."""
+        from .._kernels.programs import launch
+        from .._kernels.programs.backward import Backward
+        from .._kernels.programs.forward import Forward
 
         binding, kernel, window, batch = self.step.binding, self.kernel, shared.window, len(shared.dy)
         schedule, size = binding.schedule, kernel.sums_size
@@ -149,11 +198,10 @@ class ProgramAdapter(Adapter):
             "entry": launch.entry_for(32).address,
             "forward": forward,
             "backward": backward if gradients else None,
-            "allows_inf": 1,
             "additions": additions,
             "addition_count": len(additions) // 4,
-            "first_word": launch.word(Backward, "first"),
-            **changing_words(launch, Forward, Backward, "length"),
+            **{f"{name}_word": launch.word(Forward, name) for name in ("x", "noise", "tape", "y")},
+            **{f"back_{name}_word": launch.word(Backward, name) for name in ("length", "tape", "first")},
         }
         return Calls(fields, gradients, held)
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from ..._backends.cpu.stages import Layout
-from ..._ir.program import Node, Operand, Sum
-from ..._ir.schedule import Schedule, schedule_of, whole_lines
-from ..._kernels.realtime.job import Snapshot, Term, Weight
-from ..._layers.realtime.units import Owners
+from .._backends.cpu.stages import Layout
+from .._ir.program import Node, Operand, Sum
+from .._ir.schedule import Schedule, schedule_of, whole_lines
+from .._kernels.realtime.job import Snapshot, Term, Weight
+from .._layers.realtime.units import Owners
 
 
 @functools.lru_cache(128)

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._backends import programs
-from ..._ir.schedule import LINE, whole_lines
-from ..._layers.realtime.by_row import follows_by_row
-from ..._layers.realtime.derivative import Share, check_size
-from ..._layers.realtime.form import Form
-from ..._layers.realtime.layer import Carried, RealTimeLayer
-from ..._layers.realtime.units import Owners, owners_of
-from ..._nest import Nest, copied
-from ..._scan.tape import whole
-from ..._scan.trace import Part, ProgramTrace, alike
+from .._backends import programs
+from .._ir.schedule import LINE, whole_lines
+from .._layers.realtime.by_row import follows_by_row
+from .._layers.realtime.derivative import Share, check_size
+from .._layers.realtime.form import Form
+from .._layers.realtime.layer import Carried, RealTimeLayer
+from .._layers.realtime.units import Owners, owners_of
+from .._nest import Nest, copied
+from .._scan.tape import whole
+from .._scan.trace import Part, ProgramTrace, alike
 from .adapter import Adapter, Calls, Shared, address, words, zeros
-from .program import ProgramAdapter
 
 
 class _Memory(NamedTuple):
@@ -31,13 +30,13 @@ class _Memory(NamedTuple):
     counts: Tensor
 
 
-class RealTimeAdapter(ProgramAdapter):
+class RealTimeAdapter(Adapter):
     """Layers that run as one compiled step. The loop's tape holds only the steps that wait for a label."""
 
     @classmethod
     def over(cls, layer: RealTimeLayer, x: Nest) -> "RealTimeAdapter | None":
         """None if only the ordinary loop can run the layer. That loop also raises the errors for what neither can."""
-        plain = ProgramAdapter.of(layer.program, x)
+        plain = Adapter.of(layer.program, x)
         if plain is None or not follows_by_row(plain.step) or not plain.program.linear:
             return None
         if any(each.kind == "rows" for each in plain.program.operands):
@@ -51,15 +50,13 @@ class RealTimeAdapter(ProgramAdapter):
         owners = {i: each for i, each in owners_of(binding, batch).items() if sources[i].requires_grad}
         return cls(layer, plain, x, owners) if len({each is None for each in owners.values()}) == 1 else None
 
-    def __init__(
-        self, layer: RealTimeLayer, plain: ProgramAdapter, x: Tensor, owners: dict[int, Owners | None]
-    ) -> None:
+    def __init__(self, layer: RealTimeLayer, plain: Adapter, x: Tensor, owners: dict[int, Owners | None]) -> None:
         from .realtime_tables import row_by_row, saved_operands, terms_of
 
         super().__init__(plain.layer, plain.bound, x)
         binding, state, batch = self.step.binding, self.program.state, x.shape[1]
         sources = self.bound.of_roots(binding.sources)
-        self.outer, self.form = layer, Form.of(layer, self.unpacked(zeros(1, batch, state)), batch)
+        self.outer, self.form = layer, Form.of(layer, self.unpacked(zeros(batch, state)), batch)
         self.shares = [Share(sources[i], layer.place_of(sources[i]), each, None) for i, each in owners.items()]
         check_size(self.shares, self.form, layer.memory)
 
@@ -142,7 +139,7 @@ class RealTimeAdapter(ProgramAdapter):
 
         A copy of the memory before that fold goes with it, from which this loop continues with the very same bits.
         """
-        from ..._kernels.realtime import job, launch
+        from .._kernels.realtime import job, launch
 
         assert self.memory is not None
         memory, unfolded = self.memory, {}
@@ -161,7 +158,7 @@ class RealTimeAdapter(ProgramAdapter):
         return Carried(self.outer, self.form, shares, recent, steps).export() | unfolded
 
     def calls(self, shared: Shared) -> Calls:
-        from ..._kernels.realtime import launch
+        from .._kernels.realtime import launch
 
         assert self.memory is not None
         fields, _, held = super().calls(shared._replace(trained=set()))  # the forward call alone
@@ -171,8 +168,8 @@ class RealTimeAdapter(ProgramAdapter):
 
     def _call(self, memory: _Memory, dy: Tensor | None) -> tuple["array[int]", Tensor, Any]:
         """The kernel's arguments, its output, and what must stay alive with them. Without `dy` it can only fold."""
-        from ..._kernels.products import PANEL
-        from ..._kernels.realtime.job import Job
+        from .._kernels.products import PANEL
+        from .._kernels.realtime.job import Job
         from .realtime_tables import snapshots_of, table_over, weight_of
 
         schedule, batch, unit_size, held = self.layout.schedule, self.form.batch, len(self.members), list[Tensor]()
