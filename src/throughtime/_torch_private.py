@@ -79,6 +79,7 @@ tensor_hooks_of = _attribute("_backward_hooks", _STREAMS, Tensor)
 has_storage = _find("torch._C:_has_storage", _STREAMS)
 storage_id = _attribute("_cdata", _GRAPHS, torch.UntypedStorage)
 is_functional_tensor = _find("torch:_is_functional_tensor", _GRAPHS)
+forbid_data_pointer = _find("torch._C:_set_throw_on_mutable_data_ptr", "Framewise and framewise_loss")
 DisableTorchFunction = _find("torch._C:DisableTorchFunction", _GRAPHS)
 
 AccumulateGrad = _find("torch._C:_functions.AccumulateGrad", _GRAPHS)

@@ -22,7 +22,7 @@ WINDOWS = [tt.Sliding(3), tt.Overlap(4), tt.RealTime()]
 @pytest.fixture(autouse=True)
 def rows_may_mix(monkeypatch):
     """Many habits look at the whole batch. Padding refuses those, which would leave their programs untested."""
-    monkeypatch.setattr("throughtime._eager.row_rules.depends_on_others", lambda *_: False)
+    monkeypatch.setattr("throughtime._eager.row_rules.RowRules._why_rows_mix", lambda *_: None)
 
 
 def twins(chosen, batch, seed=0):

@@ -201,3 +201,28 @@ def test_a_hook_on_the_input_from_another_cell_acts_as_in_the_loop_or_is_refused
     expected = oracle.loss(layers, x, dy, slice(0, STEPS), real=torch.arange(STEPS)[:, None] < lengths)[0]
     found = (tt.unroll(layers, x, lengths=lengths)[0] * dy).sum()
     oracle.close(*(oracle.gradients(total, list(gru.parameters())) for total in (found, expected)))
+
+
+@pytest.mark.parametrize("place", ["first", "above a cell", "above an identity", "in a residual"])
+@pytest.mark.parametrize("cloned", [False, True])
+def test_a_hook_on_the_input_of_a_framewise_acts_as_in_the_loop_or_is_refused(cloned, place):
+    def doubled(frames):
+        frames = frames.clone() if cloned else frames
+        if frames.requires_grad:
+            frames.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        return 2 * frames
+
+    gru, top, (x, dy) = nn.GRUCell(4, 4).double(), tt.Framewise(doubled), data()
+    layers = {
+        "first": [top, gru],
+        "above a cell": [gru, top],
+        "above an identity": [gru, nn.Identity(), top],
+        "in a residual": [tt.Residual(top), gru],
+    }[place]
+    x.requires_grad_()
+    if place != "first" and not cloned:
+        with pytest.raises(ValueError, match="hook on its input"):
+            tt.unroll(layers, x)
+        return
+    found = (tt.unroll(layers, x)[0] * dy).sum(), oracle.loss(layers, x, dy, slice(0, STEPS))[0]
+    oracle.close(*(oracle.gradients(total, [x, *gru.parameters()]) for total in found))

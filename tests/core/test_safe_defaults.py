@@ -1,5 +1,6 @@
 """Mistakes that would give a wrong result raise an error and change nothing. What can be right is right."""
 
+import contextlib
 import copy
 
 import oracle
@@ -428,11 +429,17 @@ def test_the_state_that_unroll_returns_under_a_window_has_a_gradient(kind, windo
     oracle.close(*(oracle.gradients(each.square().sum(), list(gru.parameters())) for each in (found, h)))
 
 
+def attention(x):
+    return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
 AROUND_A_GRU = {
     "looks ahead": lambda gru, x, h: gru(x - x.flip(0).cumsum(0).flip(0), h),
     "forgets its past": lambda gru, x, h: gru(nn.functional.dropout(x, 0.5, gru.training) + x.cumsum(0), h),
     "centres in time": lambda gru, x, h: gru(x - x.mean(0), h),
     "counts its steps": lambda gru, x, h: gru(x + torch.arange(len(x))[:, None, None], h),
+    "attends ahead": lambda gru, x, h: gru(attention(x.transpose(0, 1)[:, None])[:, 0].transpose(0, 1), h),
+    "centres in training": lambda gru, x, h: gru(x - gru.training * x.mean(0), h),
     "locks its dropout": lambda gru, x, h: gru(x * torch.rand_like(x[0]), h),
 }
 
@@ -481,6 +488,12 @@ def test_a_cell_that_centres_over_the_batch_cannot_have_idle_rows(masks, gradien
     with torch.set_grad_enabled(gradients), pytest.raises(ValueError, match="mixes the rows"):
         rnn(x, **masks)
     oracle.close(rnn(x), tt.unroll(gru, x - x.mean(1, keepdim=True))[0])
+
+
+def test_a_cell_that_mixes_rows_only_for_large_values_cannot_be_padded():
+    cell = tt.Cell(lambda x_t, h: (x_t + h) / (x_t + h).norm().div(9).clamp(min=1), lambda h: h, init=torch.zeros_like)
+    with pytest.raises(ValueError, match="mixes the rows"):
+        tt.unroll(cell, torch.ones(20, 2, 3), lengths=[20, 1])
 
 
 @pytest.mark.parametrize("first", [0.0, None])
@@ -557,3 +570,62 @@ def test_a_cell_that_only_stores_its_state_may_be_served_and_padded(compiled):
         rnn(x[:3], lengths=[2, 1])
         rnn(x[1:2, 1:], rows=[1])
         oracle.close(rnn(x[2:]), tt.unroll(rnn.layers, x)[0][2:])
+    oracle.close(tt.select_state(rnn.layers, rnn.state, [1, 0]), rnn.state.flip(0))
+
+
+@pytest.mark.parametrize("way", ["stateful", "unroll", "wrapped anew", "context"])
+def test_rows_cannot_be_selected_from_a_state_that_is_partly_in_an_attribute(way):
+    cell, x = Echoing(3, 3), torch.randn(4, 2, 3)
+    layer = tt.Cell(lambda x_t, h, context: cell(x_t + context, h), context=True) if way == "context" else tt.Cell(cell)
+    if way == "stateful":
+        (rnn := tt.Stateful(layer))(x)
+        state = rnn.eval().state
+    else:
+        state = tt.unroll(layer, x, context=x[0] if way == "context" else None)[1]
+    before = cell.echo
+    with pytest.raises(ValueError, match="would not follow"):
+        tt.select_state(tt.Cell(cell) if way == "wrapped anew" else layer, state, [1, 0])
+    assert cell.echo is before
+
+
+class Normalised(nn.Module):
+    """A scan whose weight takes one step of a power iteration in each call, or at each step."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.mix = how, nn.Linear(3, 3).double()
+        self.u = nn.Parameter(torch.randn(3).double(), requires_grad=False)
+        if how != "through .data":
+            nn.utils.parametrizations.spectral_norm(self.mix)
+            for _ in range(200):
+                _ = self.mix.weight  # the iteration comes to rest
+
+    def forward(self, x, h):
+        if self.how == "through .data":
+            self.u.data = nn.functional.normalize(self.mix.weight.data @ self.u.data, dim=0)
+        weight, outputs = None if self.how == "each step" else self.mix.weight * self.u, []
+        for x_t in nn.functional.dropout(x, 0.5 * (self.how == "with dropout")):
+            outputs.append(h := (x_t + h @ (self.mix.weight if weight is None else weight)).tanh())
+        return torch.stack(outputs), h
+
+
+@pytest.mark.parametrize("way", ["lengths", "memory", tt.Overlap(9), tt.Sliding(40)], ids=str)
+@pytest.mark.parametrize("how", ["each call", "with dropout", "through .data", "each step", "cached"])
+def test_spectral_norm_in_a_multistep_iterates_as_often_as_in_one_call_or_is_refused(how, way):
+    module, x = Normalised(how), torch.randn(30, 2, 3).double()
+    if how in ("each step", "cached"):
+        module.mix.parametrizations.weight.original.data.normal_()
+    plain, window = copy.deepcopy(module), way if isinstance(way, tt.Window) else None
+    rnn = tt.Stateful(tt.Multistep(module, init=torch.zeros_like), window=window)
+    rnn.memory, lengths = 60_000 if way == "memory" else None, [30, 4] if way == "lengths" else None
+    if how not in ("each step", "cached"):
+        with pytest.raises(ValueError, match="as spectral norm does"):
+            rnn(x, lengths=lengths)
+    else:
+        with nn.utils.parametrize.cached() if how == "cached" else contextlib.nullcontext():
+            ours = rnn(x, lengths=lengths)[:, 0], module
+        with nn.utils.parametrize.cached() if how == "cached" else contextlib.nullcontext():
+            theirs = plain(x, torch.zeros_like(x[0]))[0][:, 0], plain
+        weights = [own.mix.parametrizations.weight.original for own in (module, plain)]
+        oracle.close(*([y, oracle.gradients(y.sum(), [w])] for (y, _), w in zip((ours, theirs), weights, strict=True)))
+    oracle.close(module.state_dict(), plain.state_dict())

@@ -239,6 +239,7 @@ APART = {
     "cnn": lambda: image(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2), nn.GroupNorm(2, 4)),
     "upsampling": lambda: image(nn.ConvTranspose2d(3, 2, 2), nn.Hardswish(), nn.Upsample(scale_factor=2)),
     "transformer": lambda: tokens(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)),
+    "own reshaping": lambda: Around(lambda y: y.view(len(y), 1, -1)[: y.shape[0], 0, 1:].chunk(2, 1)[1]),
     "clip by value": lambda: Around(hooked(lambda g: g.clamp(-0.01, 0.01))),
     "clip each frame": lambda: Around(hooked(lambda g: g / g.norm(dim=1, keepdim=True).clamp(min=1))),
 }
@@ -247,6 +248,8 @@ UNCLEAR = {
     "unknown operation": lambda: Around(lambda y: torch.linalg.matrix_exp(y[:, :4].reshape(-1, 2, 2)).flatten(1)),
     "joined batches": lambda: Around(lambda y: torch.sub(*torch.cat([y, 2 * y]).tanh().chunk(2))),
     "picked": lambda: Around(lambda y: y[torch.arange(len(y)), y.argmax(1)]),
+    "loop over frames": lambda: Around(lambda y: torch.stack([y[i].outer(y[i]) for i in range(len(y))])),
+    "count of none": lambda: Around(lambda y: y if (y > 100).sum() == 0 and not y.sum().isnan() else None),
     "range check": lambda: Around(lambda y: y if y.min() > -100 else None),
     "constants as long as a trial": lambda: Around(lambda y: y * (torch.ones(3) / 2).sum() * (torch.ones(2) / 2).sum()),
 }
@@ -288,7 +291,8 @@ def test_a_trial_keeps_no_activations(capsys):
         return frames
 
     tt.Framewise(deep)(sequence())
-    assert capsys.readouterr().out.splitlines() == ["2 1", "1 1", f"{TIME * BATCH} 20"]
+    first, *_, last = capsys.readouterr().out.splitlines()  # the calls between them have no data
+    assert [first, last] == ["2 1", f"{TIME * BATCH} 20"]
 
 
 @pytest.mark.parametrize("large", [0, 7])
@@ -305,3 +309,66 @@ def test_frames_that_mix_only_when_one_of_them_is_large(large):
         with pytest.raises(ValueError, match="mixes the frames"):
             run(limited)
         torch.testing.assert_close(run(repaired), repaired(x).mean())
+
+
+def when_many(gradient):
+    return 2 * gradient if len(gradient) > 8 else gradient
+
+
+BY_NUMBER = {
+    "branch": lambda y: y.tanh() if len(y) > 8 else y,
+    "number": lambda y: y * (1 + y.shape[0] // 9),
+    "column": lambda y: y[:, 0] if y.size(0) > 8 else y[:, 1],
+    "first ones": lambda y: torch.cat([2 * y[:8], y[8:]]),
+    "after a test": lambda y: (y.tanh() if len(y) > 8 else y) if y.isfinite().all() else None,
+    "in a loop": lambda y: torch.stack([frame.sin() if len(y) > 8 else frame for frame in y]),
+    "after a mask": lambda y: y.masked_scatter(y > 0, y[y > 0].sin()) * (1 + (len(y) > 8)),
+    "slightly": lambda y: y + 1e-12 * len(y),
+    "gradient": hooked(when_many),
+}
+
+
+@pytest.mark.parametrize("name", BY_NUMBER)
+def test_a_function_of_the_number_of_frames_gets_as_many_as_in_plain_code(name):
+    module, x = Around(BY_NUMBER[name]), sequence()
+    for options in {}, {"chunk_size": 10}:
+        assert_same(lambda own, x, options=options: tt.Framewise(own, **options)(x), loop, module, x)
+    assert_same(tt.framewise_loss, lambda own, x: own(x.flatten(0, 1)).mean(), module, x)
+    wide = x.view(2, 12, SIZE)
+    for call in lambda: tt.framewise_loss(module, x, chunk_size=4), lambda: tt.Framewise(module, chunk_size=4)(wide):
+        with pytest.raises(ValueError, match="mixes the frames"):
+            call()
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_function_that_treats_the_size_of_one_chunk_differently(size):
+    module, x = Around(lambda y: 2 * y if len(y) == size else y), sequence()
+    assert_same(lambda own, x: tt.Framewise(own, chunk_size=24 - size)(x), loop, module, x)
+    assert_same(tt.framewise_loss, lambda own, x: loop(own, x).mean(), module, x)
+    with pytest.raises(ValueError, match=f"something else for {size}"):
+        tt.framewise_loss(module, x, chunk_size=24 - size)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda y: F.dropout(y) / len(y),
+        lambda y: F.dropout(y) + torch.arange(len(y))[:, None],
+        lambda y: y / 2 if y.abs().sum() > 50 else y,
+    ],
+    ids=["number behind dropout", "position behind dropout", "total that no chunk reaches"],
+)
+def test_mixing_that_no_chunk_shows(fn):
+    with pytest.raises(ValueError, match="mixes the frames"):
+        tt.framewise_loss(fn, sequence(), chunk_size=4)
+
+
+def test_trying_a_number_of_frames_takes_no_memory_for_them():
+    frames = torch.zeros(()).expand(10**6, 10**3, SIZE)
+
+    def losses(y):
+        return hooked(lambda g: 2 * g)(y.reshape(len(y), -1) @ weight) * (1 + (len(y) > 10**8))
+
+    weight = torch.ones(SIZE, 10**3, requires_grad=True)
+    with pytest.raises(ValueError, match="something else for 1000000000"):
+        tt.framewise_loss(losses, frames, chunk_size=4)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -11,14 +12,15 @@ from .._eager.loops import holds_shards
 from .._interface.layer import Layer, States, batch_of, moved, take
 from .._interface.masks import Masks
 from .._modules.kinds import opened
-from .._modules.wrappers import Cell
-from .._nest import Nest, copied, leaves
+from .._modules.wrappers import Recurrent, code_of
+from .._nest import Nest, copied, leaves, tree_map
 from .._record.effects import holds_only_tensors
 from .._record.purity import outside_read
 from .._record.python_state import PythonState
 from .._record.trial import apart, unnoticed
 from .._scan.attributes import Place
 from .._scan.watch import alone
+from .._torch_private import traced, transformed
 
 
 class Kept(NamedTuple):
@@ -27,17 +29,37 @@ class Kept(NamedTuple):
 
 
 _NOTHING = Kept()
+_inputs: WeakKeyDictionary[Any, Nest] = (
+    WeakKeyDictionary()
+)  # for the first cell's code: a step and a context
+
+
+def note_input(layer: Layer, x: Nest) -> None:
+    """Remember the form of a call, for a trial that has no input of its own."""
+    first = next((module for module in opened(layer.modules) if isinstance(module, Recurrent)), None)
+    if first is not None and not transformed() and not traced():
+        like = take(x, slice(0, 1)), layer.context
+        _inputs[code_of(first)] = tree_map(lambda leaf: leaf.new_zeros(()).expand(leaf.shape), like)
+
+
+def kept_in_last_call(layer: Layer) -> Kept:
+    """`kept_by`, for an input like the one that `note_input` has seen."""
+    first = next((module for module in opened(layer.modules) if isinstance(module, Recurrent)), None)
+    if first is None or (like := _inputs.get(code_of(first))) is None:
+        return _NOTHING
+    return kept_by(layer if like[1] is None else layer.with_context(like[1]), like[0])
 
 
 def kept_by(layer: Layer, x: Nest) -> Kept:
     """The places that a step writes and a later one reads, found in a trial on the first step of `x`."""
-    cells = [module for module in opened(layer.modules) if isinstance(module, Cell)]
+    cells = [module for module in opened(layer.modules) if isinstance(module, Recurrent)]
     if not cells:
         return _NOTHING
     known, key = vars(cells[0]).setdefault("_places", {}), ("kept", cells[0].training, *map(id, cells))
     # The user may have replaced a list or an object that held one of the places.
     if key not in known or (known[key].places and not PythonState(*cells).reaches(p.key for p in known[key].places)):
         python = PythonState(*cells)
+        note_input(layer, x)
         if python.iterates or holds_shards(layer.modules) or not python.may_store():
             known[key] = _NOTHING
         elif not python.is_lazy():
@@ -46,7 +68,7 @@ def kept_by(layer: Layer, x: Nest) -> Kept:
     return known.get(key, _NOTHING)
 
 
-def _found_in_trial(layer: Layer, cells: Sequence[Cell], x: Nest) -> Kept:
+def _found_in_trial(layer: Layer, cells: Sequence[Recurrent], x: Nest) -> Kept:
     def step(x: Nest, state: States) -> tuple[Nest, States]:
         return layer.run(copied(x), state, Masks())
 

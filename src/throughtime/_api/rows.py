@@ -16,6 +16,7 @@ from .._modules.kinds import Residual
 from .._modules.wrappers import Recurrent
 from .._nest import Nest, axes_of, describe, leaves, tree_map
 from .arguments import flipped, states_of
+from .kept import kept_in_last_call
 
 
 @overload
@@ -50,7 +51,7 @@ def select_state(layers: Layers, state: Nest, rows: Any) -> Nest:
     """Picks, reorders or repeats rows of the batch in a state, for example in a beam search.
 
     Layers have their batch on different axes of their state, and this finds the right one for each. Gradients flow
-    through it.
+    through it. A cell that keeps a part of its state in an attribute raises an error.
 
     Examples:
         >>> gru = nn.GRU(1, 8, num_layers=2)
@@ -70,6 +71,11 @@ def select_state(layers: Layers, state: Nest, rows: Any) -> Nest:
         return state
     chosen = as_rows(rows, batch)
     check_axes(layer, states, batch)
+    if kept_in_last_call(layer).places:
+        raise ValueError(
+            "A layer keeps a part of its state in an attribute, which would not follow the selected rows. Return that "
+            "tensor in the layer's state, or index the state and the attribute yourself."
+        )
 
     def pick(dim: int, leaf: Tensor) -> Tensor:
         if leaf.ndim <= dim:

@@ -17,6 +17,7 @@ from .._windows.attributes import with_carried
 from .._windows.overlap import Overlap
 from .._windows.window import WHOLE, Call, Carry, Window, check_window, tied
 from .arguments import BLANK, Backend, context_of, flipped, masks_of, states_of, time_first
+from .kept import note_input
 from .unbatched import as_one_row, is_unbatched, state_with_batch, state_without_batch, without_axis
 from .unstarted import with_marks, with_starts
 
@@ -182,6 +183,7 @@ def unroll(
     if masks is not BLANK and not masks.blank:
         layer.check_pieces(masks, False)
 
+    note_input(layer, x)
     revealing, given = AllStates(layer) if all_states else None, states
     budget = None if bound is None else Budget(bound)
     if windowed or (budget is not None and torch.is_grad_enabled()):

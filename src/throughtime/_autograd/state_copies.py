@@ -85,9 +85,9 @@ def _call_without_input_hooks(cell: Callable[..., Any], x_t: Nest, *rest: Nest) 
         added = (hook for table, count in zip(tables, kept, strict=True) for hook in table[count:])
         if any(getattr(hook, "__module__", None) != torch.autograd.graph.__name__ for hook in added):  # those only look
             raise ValueError(
-                "A cell puts a gradient hook on its input, which comes from another cell. In a plain loop, that hook "
-                "would also act on the gradient of the other cell's state, but here the input is a copy. For that, put "
-                "the hook in the other cell. To act on this cell's gradient alone, hook `x_t = x_t.clone()`."
+                "A layer puts a gradient hook on its input, which a cell's state or a skip connection shares. In a "
+                "plain loop, that hook would also act on their gradient, but here the input is a copy. For that, put "
+                "the hook in the layer below. To act on this layer's gradient alone, hook `x_t = x_t.clone()`."
             )
     return result
 

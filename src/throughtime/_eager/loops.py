@@ -4,7 +4,6 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ from .._interface.layer import (
     take,
 )
 from .._interface.masks import Masks, fill
-from .._interface.mixing import Unmixed, refuse_mixing
+from .._interface.mixing import refuse_mixing
 from .._interface.rows import Rows, widened
 from .._modules.wrappers import Cell, Multistep, Recurrent
 from .._nest import Dims, Nest, describe, gather, leaves, tree_map
@@ -38,7 +37,6 @@ from .row_rules import RowRules
 from .splits import refuse_splitting
 from .state_checks import batch_sizes, check_nests, check_rows, name_of
 
-_NOTHING = nullcontext()
 _UNMASKED = ((slice(None), None, None),)  # the one stretch of blank masks
 _PARTIAL_START = "starting some rows of a Cell that has no init="
 _LAYOUTS = ("[time, batch, ...]", "[batch, time, ...]")
@@ -143,13 +141,13 @@ class CellLoop(AutogradLayer):
         outputs, hooks = Outputs(len(frames)), count_hooks(entering) if entering else []
         calls = self._calls(frames[0], not masks.blank)
         rules = [] if masks.blank else list(map(self._rules, self.cells, self.initial, self._guarded(self.cells, True)))
-        unchecked, masked = masks.real is not None, False
-        for steps, new, real in masks.stretches(len(frames)) if unchecked or masks.starts is not None else _UNMASKED:
+        plain, masked = masks.real is None and masks.starts is None, False
+        for steps, new, real in _UNMASKED if plain else masks.stretches(len(frames)):
             for x_t in frames[steps]:
                 selected, masked = masked, new is not None or real is not None
                 if masked or selected:  # hooks on a state whose rows were selected must be moved
-                    y_t = self._masked_step(calls, rules, x_t, state, new, real, unchecked)
-                    new, unchecked = None, unchecked and real is None
+                    y_t = self._masked_step(calls, rules, x_t, state, new, real)
+                    new = None
                 else:
                     y_t = self._step(calls, x_t, state)
                 outputs.add(y_t, masked)
@@ -179,16 +177,11 @@ class CellLoop(AutogradLayer):
         state: States,
         new: Tensor | None,
         real: Tensor | None,
-        unchecked: bool,
     ) -> Nest:
-        """The same with sequence starts or padding. `unchecked` says that no padded step has run yet."""
+        """The same with sequence starts or padding."""
         for i, (cell, call, initial) in enumerate(zip(self.cells, calls, self.initial, strict=True)):
-            cause = "padding" if unchecked and real is not None else None
-            if new is not None and cell.init is initial is None and not new.all():
-                cause = cause or _PARTIAL_START
             rows = Rows(call, first_state(self, cell, initial), cell.batch_dim, 0, rules[i])
-            with _NOTHING if cause is None else Unmixed(cause, self.modules):
-                x_t, state[i] = rows.run(x_t, state[i], new, real)
+            x_t, state[i] = rows.run(x_t, state[i], new, real)
         return x_t
 
     def check_state(self, state: States, batch: int, name: str) -> None:
@@ -231,8 +224,7 @@ class MultistepLayer(AutogradLayer):
             self._refuse_splitting(step, state[0])
         rules = RowRules(self.wrapper, self.initial[0], self._time_first, 1)
         rows = Rows(self.call, lambda x: first(tree_map(lambda leaf: leaf[0], x)), self.batch_dims[0], 1, rules)
-        with nullcontext() if masks.blank and not masks.offset else Unmixed("padding, starts or pieces", self.modules):
-            y, after = rows.over(x, state[0], masks)
+        y, after = rows.over(x, state[0], masks)
         return y, [after]
 
     def _refuse_splitting(self, step: Nest, state: Nest) -> None:

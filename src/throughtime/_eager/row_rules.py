@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from .._interface.masks import fill, select
+from .._interface.mixing import Unmixed
 from .._modules.wrappers import Recurrent
-from .._nest import Nest, copied, detached, leaves, structure, tree_map
+from .._nest import Nest, axes_of, detached, leaves, structure, tree_map
 from .._record.observer import current
+from .._record.purity import data_reads, why_opaque
 from .._record.python_state import Move, PythonState
-from .._record.row_trials import depends_on_others, varied
+from .._record.row_trials import forward_trial, results_differ, varied
+from .._record.rows_apart import batch_statistic, why_rows_mix
 from .._record.trial import apart, unnoticed
 from .own_gradient import ByRows
 from .splits import trials_of
@@ -57,35 +60,42 @@ class RowRules:
     def _trials(self) -> tuple[dict[Hashable, Any], PythonState] | None:
         return trials_of(self.wrapper)
 
-    def _refuse_mixing(self, x: Nest, state: Nest, rows: Tensor) -> None:
+    def _refuse_mixing(self, known: dict[Hashable, Any], x: Nest, state: Nest, rows: Tensor) -> None:
         """Idle rows run on copies of a real row, so they must not affect the others."""
-        if self._trials is None:
-            return
-        (known, python), key = self._trials, ("mixes", state is None)
-        if key not in known and not python.iterates and rows.any() and not rows.all():
-            with suppress(Exception):  # the call itself will raise it
-                known[key] = self._mixes(rows, (self._one_step(x), state, *self.context))
-        if known.get(key):
+        if (key := ("mixes", state is None, bool(rows.any()))) not in known:
+            with suppress(Exception), apart():  # the call itself will raise it
+                known[key] = self._why_rows_mix(rows, (self._one_step(x), state, *self.context))
+        if (reason := known.get(key)) is not None:
             self.check_axis(x, None, state)  # a wrong batch axis looks like mixing
             raise ValueError(
-                f"{name_of(self.wrapper)} mixes the rows of a batch: one row's result changes with the others, as with "
-                "BatchNorm in training mode. So padding, or starting some rows without init=, would change its answer. "
-                "Compute statistics over each row's own features, or batch sequences of the same length."
+                f"{name_of(self.wrapper)} mixes the rows of a batch: {reason}. So padding, or starting some rows "
+                "without init=, would change its answer. Compute statistics over each row's own features, or batch "
+                "sequences of the same length."
             )
 
-    def _mixes(self, rows: Tensor, args: Sequence[Nest]) -> bool:
-        """Whether the results for `rows` change with what the other rows hold."""
+    def _why_rows_mix(self, rows: Tensor, args: Sequence[Nest]) -> str | None:
+        """What the step reads into Python is not held against it, since it may only be logged."""
         fn, dims = self.by_rows
+        filled = [fill(rows, *pair) for pair in zip(detached(args), dims, strict=True)]
+        trial = forward_trial(fn, filled)
+        recording = trial.recording
+        if not rows.any():
+            return batch_statistic(recording)
+        axes = axes_of(list(dims), filled), axes_of(list(dims[:2]), list(trial.result))
+        found = None if (opaque := why_opaque(recording)) else why_rows_mix(recording, len(rows), axes, False)
+        if found is not None and found.certain:
+            return found.reason
+        if found is None and not opaque and data_reads(recording) == []:
+            return None
 
         def shared(results: Nest) -> list[Tensor]:
             return leaves([select(rows, own, None, dim) for own, dim in zip(results, dims, strict=False)])
 
-        filled = [fill(rows, *pair) for pair in zip(detached(args), dims, strict=True)]
         others = [
             own if own is None else select(~rows, varied(own), own, dim) for own, dim in zip(filled, dims, strict=True)
         ]
-        with apart():
-            return depends_on_others(fn, copied(others), [copied(filled)], shared)
+        differs = results_differ(trial, [forward_trial(fn, others)], shared)
+        return "one row's result changes with the others" if differs else None
 
     def _one_step(self, x: Nest) -> Nest:
         return tree_map(lambda leaf: leaf[:1], x) if self.axis else x
@@ -96,7 +106,10 @@ class RowRules:
 
     def on_rows(self, x: Nest, state: Nest, rows: Tensor, on_all: Callable[[], Any]) -> tuple[Nest, Nest]:
         """Results that hold for `rows`, and give no gradient for the others. `on_all` calls the layer on all rows."""
-        self._refuse_mixing(x, state, rows)
+        if self._trials is None or self._trials[1].iterates:
+            on_all = Unmixed().around(on_all)
+        else:
+            self._refuse_mixing(self._trials[0], x, state, rows)
         if self._known is None:
             return on_all()
         if (key := structure(args := (self._one_step(x), state, *self.context), gradients=False)) not in self._known:

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from .._interface.layer import pieces_of
 from .._modules.wrappers import Multistep, Recurrent
-from .._nest import Nest, copied, gather, leaves
+from .._nest import Nest, copied, gather
 from .._record.answers import Answers
-from .._record.observer import observing
 from .._record.python_state import PythonState
-from .._record.row_trials import differ, varied
-from .._record.trial import apart, unnoticed
-from .._torch_private import DisableTorchFunction, traced, transformed
+from .._record.row_trials import Tried, forward_trial, results_differ, varied
+from .._record.rows_apart import batch_statistic
+from .._record.trial import apart
+from .._torch_private import DisableTorchFunction, parametrize_cache, traced, transformed
 
 Steps = Callable[[Nest, Nest], tuple[Nest, Nest]]  # (x, state) -> (y, state), with time first
 
@@ -32,6 +32,11 @@ _DIFFERS = (
     "its output changes when its input is split in time. It may read later steps, or use earlier steps or a position "
     "that its state does not hold. Keep those in the state, or call the module yourself on whole sequences"
 )
+_UPDATES = (
+    "each call updates a tensor that it reads, as spectral norm does in training mode, so each part would update it "
+    "again. Keep that tensor in the state, or make the call inside `with torch.nn.utils.parametrize.cached():`, which "
+    "computes each parametrized weight once"
+)
 
 
 def trials_of(wrapper: Recurrent) -> tuple[dict[Hashable, Any], PythonState] | None:
@@ -41,7 +46,8 @@ def trials_of(wrapper: Recurrent) -> tuple[dict[Hashable, Any], PythonState] | N
     with DisableTorchFunction():
         notes = vars(wrapper)
         answers = notes["_answers"] = notes.get("_answers") or Answers(wrapper)
-        known = answers.of(wrapper, tuple(tensor.requires_grad for tensor in answers.python.tensors))
+        learns = (tensor.requires_grad for tensor in answers.python.tensors)
+        known = answers.of(wrapper, (torch.is_grad_enabled(), bool(parametrize_cache()[0]), *learns))
     return None if answers.python.is_lazy() else (known, answers.python)
 
 
@@ -54,7 +60,7 @@ def refuse_splitting(wrapper: Multistep, name: str, fn: Steps, step: Nest, state
         return
     known, python = found
     if "split" not in known and not python.iterates:
-        with suppress(Exception), apart(), observing(None), torch.no_grad():  # the call itself will raise it
+        with suppress(Exception), apart():  # the call itself will raise it
             known["split"] = _evidence(python, fn, step, state, replays)
     if (reason := known.get("split")) is not None:
         raise ValueError(f"starts=, lengths=, a window or memory= would run {name} in parts, but {reason}.")
@@ -63,25 +69,37 @@ def refuse_splitting(wrapper: Multistep, name: str, fn: Steps, step: Nest, state
 def _evidence(python: PythonState, fn: Steps, step: Nest, state: Nest, replays: bool) -> str | None:
     x = gather(torch.cat, [step, varied(step), varied(varied(step))])
 
-    def trial(sizes: Sequence[int]) -> tuple[list[Tensor], int]:
-        """The outputs of calls with these numbers of steps, and how many random numbers they draw."""
-        own, outputs = copied(state), []
-        with unnoticed(*python.roots) as (recorder, _):
-            with recorder.operations(backward=False):
-                for piece in pieces_of(x, sizes):
-                    y, own = fn(copied(piece), own)
-                    outputs.append(copied(y))
-            drawn = sum(math.prod(op.results[0].shape) for op in recorder.recording.ops if op.draws)
-        return leaves(gather(torch.cat, outputs)), drawn
+    def trial(sizes: Sequence[int], unsettled: Sequence[Tensor] = ()) -> Tried:
+        """Calls with these numbers of steps. The `unsettled` tensors first get other values."""
 
-    if not replays and trial([3])[1] < trial([2, 1])[1]:
+        def run(x: Nest, state: Nest) -> Nest:
+            for tensor in unsettled:  # at its fixed point, an iteration would not show how often it has run
+                tensor.copy_(varied(tensor))
+            outputs = []
+            for piece in pieces_of(x, sizes):
+                y, state = fn(copied(piece), state)
+                outputs.append(copied(y))
+            return gather(torch.cat, outputs)
+
+        return forward_trial(run, (x, state), python.roots)
+
+    whole = trial([3])
+    if (reason := batch_statistic(whole.recording)) is not None:
+        return f"it mixes the frames that it gets: {reason}"
+    parts = trial([2, 1])
+    if not replays and _drawn(whole) < _drawn(parts):
         return _DRAWS
-    training = [module for module in python.modules if module.training]
+    training = [module for module in python.modules if module.training and whole.is_random]
     try:
         for module in training:
             module.training = False  # so that dropout does not hide a difference
-        (whole, drawn), (parts, _) = trial([3]), trial([2, 1])
+        if (updated := whole.updated) or training:
+            whole, parts = trial([3], updated), trial([2, 1], updated)
     finally:
         for module in training:
             module.training = True
-    return _DIFFERS if not drawn and any(map(differ, whole, parts)) else None
+    return None if whole.is_random or not results_differ(whole, [parts]) else _UPDATES if updated else _DIFFERS
+
+
+def _drawn(trial: Tried) -> int:
+    return sum(math.prod(op.results[0].shape) for op in trial.recording.ops if op.draws)

@@ -9,7 +9,7 @@ from .._autograd.parts import is_hooked
 from .._interface.layer import Begin, States, StepForm
 from .._interface.masks import Masks
 from .._modules.feature_axes import feature_axes
-from .._modules.framewise import Framewise, Frozen, swap_leading
+from .._modules.framewise import Framewise, Frozen, on_a_copy, swap_leading
 from .._nest import Nest, describe, tree_map
 from .._record.observer import current
 from .graph_trace import AutogradLayer
@@ -24,6 +24,7 @@ class Stateless(AutogradLayer):
 
     stateful = False
     owns_state = True
+    above_cell = False  # whether its input is a copy of a cell's output, or of the input of a `Residual`
 
     def __init__(self, module: nn.Module) -> None:
         if isinstance(module, Framewise) and not module.batched:
@@ -44,7 +45,11 @@ class Stateless(AutogradLayer):
         if current.observer is not None and is_hooked(self._wrapper):
             current.observer.complete = False
         wrapper, args = self._wrapper, (x,) if masks.real is None else (x, masks.real)
-        return swap_leading(wrapper(*swap_leading(args))) if wrapper.batch_first else wrapper(*args), [None]
+        token = on_a_copy.set(wrapper if self.above_cell else None)
+        try:
+            return swap_leading(wrapper(*swap_leading(args))) if wrapper.batch_first else wrapper(*args), [None]
+        finally:
+            on_a_copy.reset(token)
 
     def check_pieces(self, masks: Masks, in_time: bool) -> None:
         """A split in time changes nothing, since a `Framewise` gives frames that mix one step at a time."""

@@ -1,6 +1,7 @@
-"""Raises errors for modules that mix the rows of a batch, such as BatchNorm in training mode.
+"""Finds torch's own ways to mix the rows of a batch, such as BatchNorm in training mode, without a trial.
 
-Padding, running a call in pieces, and running many steps as rows would all change the result of such a module.
+`_record/rows_apart.py` is the general test. This one serves before a call begins, and for steps that cannot be
+recorded, as under ``torch.func`` or FSDP.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -8,10 +9,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .._autograd.parts import parts_of
 from .._torch_private import BatchNorm
 
 
@@ -54,26 +54,23 @@ def mixing_error(name: str, cause: str) -> ValueError:
 
 
 class Unmixed(TorchFunctionMode):
-    """A block that catches the mixing that `refuse_mixing` cannot see: functional calls, and modules in closures.
+    """Catches the mixing that `refuse_mixing` cannot see: functional calls, and modules in closures."""
 
-    A BatchNorm module counts the batch before it normalises. It is stopped there, so that its statistics stay
-    unchanged.
-    """
+    _CAUSE = "padding, or starting some rows without init=,"
 
-    def __init__(self, cause: str, modules: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.cause, self.modules = cause, modules
+    def around(self, fn: Callable[[], Any]) -> Callable[[], Any]:
+        def run() -> Any:
+            with self:
+                return fn()
+
+        return run
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if (func is F.batch_norm or func is torch.batch_norm) and kwargs.get("training", len(args) > 5 and args[5]):
-            raise mixing_error("BatchNorm", self.cause)
+            raise mixing_error("BatchNorm", self._CAUSE)
         if kwargs.get("scale_grad_by_freq") and any(map(_learns, args[:2])):
-            raise mixing_error(_COUNTING, self.cause)
-        if func is Tensor.add_ and not torch.compiler.is_compiling() and args[0].dtype is torch.long:
-            for part in parts_of(self.modules).modules:
-                if isinstance(part, BatchNorm) and part.num_batches_tracked is args[0]:
-                    raise mixing_error(type(part).__name__, self.cause)
+            raise mixing_error(_COUNTING, self._CAUSE)
         return func(*args, **kwargs)

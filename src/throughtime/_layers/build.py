@@ -88,7 +88,10 @@ def with_context(layer: Layer, context: Nest) -> Layer:
     return layer.with_context(moved(context, layer.device))
 
 
-def _stages(modules: Sequence[nn.Module], initial: States, backend: str, steps: int, windowed: bool) -> list[Layer]:
+def _stages(
+    modules: Sequence[nn.Module], initial: States, backend: str, steps: int, windowed: bool, shared: bool = False
+) -> list[Layer]:
+    """`shared` says that in a plain loop, something else would read the input too."""
     compiles = not runs_as_written(backend, steps, windowed)
     stages: list[Layer] = []
     for index, module in enumerate(modules):
@@ -98,8 +101,11 @@ def _stages(modules: Sequence[nn.Module], initial: States, backend: str, steps: 
         else:
             stages.append(stage)
     for index, stage in enumerate(stages):
+        if isinstance(stage, CellLoop | Stateless):
+            stage.above_cell = shared
+        last = stage.modules[-1]
+        shared = isinstance(last, Cell | nn.RNNCellBase) or (shared and isinstance(last, nn.Identity | nn.Dropout))
         if type(stage) is CellLoop:
-            stage.above_cell = index > 0 and isinstance(stages[index - 1].modules[-1], Cell | nn.RNNCellBase)
             programmed = compiles and stage.cells[0].compiled
         else:
             programmed = type(stage) is Stock and (backend in INSISTING or not _trains_one_step(steps, windowed))
@@ -119,7 +125,7 @@ def _stage(module: Any, start: Any, backend: str, steps: int, windowed: bool) ->
     if isinstance(module, Residual):
         refuse_own_forward(module)
         inner, many = listed(module.layers)
-        stages = _stages(inner, inner_states(start, len(inner), many), backend, steps, windowed)
+        stages = _stages(inner, inner_states(start, len(inner), many), backend, steps, windowed, shared=True)
         return ResidualLayer(module, start, stages, many)
     if not isinstance(module, Module):
         return MultistepLayer(module, module, start, steps) if isinstance(module, Multistep) else Stateless(module)

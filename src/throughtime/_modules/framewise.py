@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any, Self
 
 import torch
@@ -14,6 +15,7 @@ from .._autograd.capture_mode import watching
 from .._autograd.devices import backward_in_eval
 from .._autograd.eager import eager
 from .._autograd.parts import parts_of
+from .._autograd.state_copies import refusing_input_hooks
 from .._interface.inputs import as_mask, leading_shape
 from .._interface.layer import device_of, moved, pieces_of
 from .._interface.masks import fill, select
@@ -31,6 +33,8 @@ from .feature_axes import keeps_frames_apart
 from .frames_apart import KEEP_APART, Frames
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# The wrapper in progress, if in a plain loop its input would be a tensor that other operations read too.
+on_a_copy: ContextVar["Framewise | None"] = ContextVar("on_a_copy", default=None)
 
 
 class _NoBatchAxis(ValueError, RuntimeError):
@@ -72,11 +76,11 @@ class Framewise(Wrapper):
 
     Frames that mix:
         - A module mixes frames if one frame's result or gradient depends on the others. That includes dividing by
-          ``len(frames)``, reading a number over all frames with ``.item()``, and updating a tensor that the next call
-          reads, as spectral norm does.
+          ``len(frames)`` or branching on it, reading a number over all frames with ``.item()``, testing their total,
+          and updating a tensor that the next call reads, as spectral norm does.
         - The answer comes from a trial on two frames, which is undone, although a ``print`` will print. It is kept
-          until the module changes. The trial cannot see mixing that begins only above some number of frames, or behind
-          a branch that no single chunk takes.
+          until the module changes. Code that reads sizes is also tried once for each number of frames that matters, on
+          tensors that have a shape but take no memory.
         - A module that uses an operation unknown to the analysis, moves frames along their axis or branches on its data
           runs as if it mixed them. Where that would be an error, the results for three frames in different chunks are
           compared, and you get the error only if they differ. With a branch, every chunk is compared, which costs a
@@ -124,9 +128,14 @@ class Framewise(Wrapper):
             mask = as_mask(mask, shape, "mask", layout.replace(", ...", ""))
         grid = Grid(shape, None if mask is None or mask.all() else mask.flatten().nonzero()[:, 0])
         device = device_of([self]) or leaves(x)[0].device
-        frames = Frames(self.module, [x], grid, device)
+        rows = math.prod(shape) // max(1, shape[int(bool(self.batched and self.batch_first))])
+        frames = Frames(self.module, [x], grid, device, rows)
         if not self._may_mix(frames):
-            return self._at_once(x, grid, device)
+            length = self._length(job := self._job(x, grid, device))
+            if frames.counts_alike(length):
+                return (
+                    self._in_pieces(job, length) if length < grid.count else self._over(x, grid, device, [grid.count])
+                )
         if not (self.batched and self.batch_first):
             return self._by_step(frames, x, grid)
         chosen = None if mask is None or grid.chosen is None else mask.T.flatten().nonzero()[:, 0]
@@ -152,13 +161,6 @@ class Framewise(Wrapper):
             self._answers = Answers(self.module)
         frames.known = self._answers.of(self.module, key)
         return frames.may_mix()
-
-    def _at_once(self, x: Nest, grid: Grid, device: torch.device) -> Nest:
-        """Run as many frames together as `chunk_size` and `memory` allow."""
-        job = self._job(x, grid, device)
-        if (length := self._length(job)) < grid.count:
-            return self._in_pieces(job, length)
-        return self._over(x, grid, device, [grid.count])
 
     def _by_step(self, frames: Frames, x: Nest, grid: Grid) -> Nest:
         """Give the module the frames of one time step at a time. Time is the first axis of `x` and `grid`."""
@@ -239,7 +241,8 @@ class Framewise(Wrapper):
     def _apply_to(self, frames: Nest) -> Nest:
         count = len(leaves(frames)[0])
         try:
-            y = observed(self.module)(frames)
+            module = observed(self.module)
+            y = (refusing_input_hooks(module) if on_a_copy.get() is self else module)(frames)
         except (RuntimeError, ValueError) as error:
             if self.batched and re.search("shape|size|channel|dimension", str(error)):
                 self._refuse_single_video(frames, error)

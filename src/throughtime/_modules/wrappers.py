@@ -21,7 +21,7 @@ _GOT_NONE = (
     "The cell was called with state=None, because a sequence starts here. If it cannot take None, give tt.Cell an "
     "init=, such as init=lambda x_t: x_t.new_zeros(len(x_t), size)."
 )
-_start_afresh: WeakSet[Any] = WeakSet()  # for wrappers that are made anew in each call: what `_code_of` gives
+_start_afresh: WeakSet[Any] = WeakSet()  # for wrappers that are made anew in each call: what `code_of` gives
 
 
 class Recurrent(Wrapper):
@@ -55,7 +55,7 @@ class Recurrent(Wrapper):
         """
         if torch.compiler.is_compiling() or transformed() or traced():
             return
-        if (code := _code_of(self)) not in _start_afresh:
+        if (code := code_of(self)) not in _start_afresh:
             returned = set(map(id, leaves(result)))
             tables = [table for part in parts_of([self]).modules for table in (vars(part), buffers_of(part))]
             kept = {address(value) for table in tables for _, value in table.items() if id(value) in returned}
@@ -86,7 +86,7 @@ class Recurrent(Wrapper):
         return result[0], result[1]
 
 
-def _code_of(wrapper: Recurrent) -> Any:
+def code_of(wrapper: Recurrent) -> Any:
     """What stays the same when a module, a method or a closure is wrapped anew."""
     owner = getattr(wrapper.module, "__self__", wrapper.module)
     return owner if isinstance(owner, nn.Module) else owner.__code__ if isinstance(owner, FunctionType) else wrapper
@@ -134,9 +134,9 @@ class Cell(Recurrent):
           `init`.
 
     A state in an attribute:
-        - It is not in ``rnn.state``, and `reset` leaves it alone, so clear, reorder and detach it yourself. If it has a
-          batch axis, `fresh`, `branch`, ``generate`` and `restore` put it back. ``rows=`` then raises an error, as does
-          a row that goes on after padding.
+        - It is not in ``rnn.state``, and `reset` leaves it alone, so clear and detach it yourself. If it has a batch
+          axis, `fresh`, `branch`, ``generate`` and `restore` put it back. ``rows=`` and `select_state` then raise an
+          error, as does a row that goes on after padding.
         - It is found in a trial of three steps at the cell's first use, which is undone. Under a window or a memory
           limit, you get an error if only a rare branch stores a tensor that needs a gradient. Return that tensor in the
           state.
@@ -240,7 +240,8 @@ class Multistep(Recurrent):
     it does, it tries the module on three steps, and raises an error if splitting them changes the result.
 
     A convolution over time must therefore keep its past in the state, and a dropout mask for a whole call must be drawn
-    before that call. A module that changes itself at every call, as spectral norm does, does so once for each chunk.
+    before that call. Spectral norm would iterate once for each part, so make such a call inside
+    ``torch.nn.utils.parametrize.cached()``.
     """
 
     batch_first = False

@@ -114,7 +114,7 @@ def framewise_loss(
         >>> loss.backward()
 
     Notes:
-        - `fn` is tried on two frames at every call, to see whether it mixes them, as `Framewise` describes. To log a
+        - `fn` is tried at every call, to see whether it mixes them, as `Framewise` describes. To log a
           number, return each frame's value in `aux` instead of calling ``.item()``. `aux` does not count toward
           `memory`.
         - Only `mask` leaves frames out of the mean. A loss's own ``ignore_index`` does not.
@@ -143,32 +143,38 @@ def framewise_loss(
         kept = as_tensors((outputs, *targets), copy_up_to(bound or DEFAULT))
         return DeferredLoss(checked, kept, grid, home).total(length, reduction)
 
-    if grid.count and _runs_whole(checked, args, grid, home, sizer):
+    frames = Frames(checked.with_aux, args, grid, home, grid.count)
+    if grid.count and _runs_whole(checked, frames, sizer):
         result = deferred(grid.count)
-    else:
-        result = _RunningLoss(checked, args, grid, home).finish(sizer, reduction) or deferred(sizer.length)
+    elif (result := _RunningLoss(checked, frames).finish(sizer, reduction)) is None:
+        _refuse(frames.why_count_matters([sizer.length, grid.count % sizer.length]), "chunks", _all_at_once(grid))
+        result = deferred(sizer.length)
     return result if has_aux else result[0]
 
 
-def _runs_whole(fn: LossFunction, args: Nest, grid: Grid, device: torch.device, sizer: "_ChunkSizer") -> bool:
+def _runs_whole(fn: LossFunction, frames: Frames, sizer: "_ChunkSizer") -> bool:
     """Whether `fn` must get all frames at once, as they may mix. Raise an error if they do mix, and it cannot."""
-    frames = Frames(fn.with_aux, args, grid, device)
-    if not frames.may_mix():
+    grid = frames.grid
+    if not frames.may_mix() and frames.counts_alike(sizer.length):
         return False
     if grid.count < math.prod(grid.shape):
         with torch.no_grad():
-            _refuse_mixing(frames, "a mask", "Select the frames yourself, and pass them with batched=False")
+            _refuse(frames.why_frames_mix(), "a mask", "Select the frames yourself, and pass them with batched=False")
     fits = grid.count <= (sizer.most or grid.count)
     if fits and sizer.memory is not None:
-        fits = DeferredLoss(fn, args, grid, device).job.measure()[0].of(grid.count) <= sizer.memory
+        fits = DeferredLoss(fn, frames.args, grid, frames.device).job.measure()[0].of(grid.count) <= sizer.memory
     if not fits:
-        way_out = f"To run all frames at once, pass chunk_size={grid.count} and no memory="
-        _refuse_mixing(frames, "chunks", way_out, sizer.length if sizer.settled else min(8, sizer.most or 8))
+        length = sizer.length if sizer.settled else min(8, sizer.most or 8)
+        _refuse(frames.why_frames_mix(length), "chunks", _all_at_once(grid))
     return fits
 
 
-def _refuse_mixing(frames: Frames, cause: str, way_out: str, length: int = 0) -> None:
-    if (reason := frames.why_frames_mix(length)) is not None:
+def _all_at_once(grid: Grid) -> str:
+    return f"To run all frames at once, pass chunk_size={grid.count} and no memory="
+
+
+def _refuse(reason: str | None, cause: str, way_out: str) -> None:
+    if reason is not None:
         raise ValueError(
             f"fn mixes the frames that it gets: {reason}. So {cause} would change the loss or its gradient. {way_out}. "
             "For a loss over all frames, limit the memory of the network with tt.Framewise, and compute the loss from "
@@ -211,8 +217,9 @@ class _ChunkSizer:
 class _RunningLoss:
     """Runs the chunks one by one, and adds up their losses and their gradients."""
 
-    def __init__(self, fn: LossFunction, args: Nest, grid: Grid, device: torch.device) -> None:
-        self.fn, self.args, self.grid, self.device = fn, args, grid, device
+    def __init__(self, fn: LossFunction, frames: Frames) -> None:
+        args, grid, device = frames.args, frames.grid, frames.device
+        self.fn, self.frames, self.args, self.grid, self.device = fn, frames, args, grid, device
         self.aux = Joined(grid)
         self.linear: set[tuple[type, ...]] = set()  # graphs whose backward pass is known to be linear, by node types
         self.inputs = leaves(args)
@@ -228,7 +235,9 @@ class _RunningLoss:
         if not self.grid.count:
             self.add_zero_gradients()
         while self.done < self.grid.count:
-            if not self.add(min(sizer.length, self.grid.count - self.done), sizer):
+            count = min(sizer.length, self.grid.count - self.done)
+            _refuse(self.frames.why_count_matters([count]), "chunks", _all_at_once(self.grid))
+            if not self.add(count, sizer):
                 set_random_state(random, self.device)
                 return None
         return self.loss(reduction), self.aux.nest

@@ -1,36 +1,86 @@
-"""Looks for mixing between rows by changing some of them, where a recording cannot show that they stay apart.
+"""Trials that look for mixing between rows, or between the parts of a call.
 
-A difference is evidence that they mix. Equal results prove nothing, so they must never choose a faster path.
+`rows_apart` answers from the recording of a trial. Only where it loses track are results compared. A difference is then
+evidence of mixing, but equal results prove nothing, so they must never choose a faster path.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._nest import Nest, is_inexact, tree_map
+from .._autograd.attach import unique
+from .._autograd.capture_mode import address
+from .._nest import Nest, copied, is_inexact, leaves, tree_map
+from .._torch_private import OperationMode
 from .observer import observing
+from .purity import outside_read
+from .recording import Recorder, Recording, name_of
 from .trial import apart, unnoticed
 
+_SAMPLERS = {"bernoulli_", "uniform_", "normal_", "exponential_", "rand", "rand_like", "randn", "randn_like"}
 
-def depends_on_others(
-    fn: Callable[..., Nest],
-    args: Sequence[Nest],
-    variants: Iterable[Sequence[Nest]],
-    shared: Callable[[Nest], list[Tensor]],
-) -> bool:
-    """Whether the results for some rows change if `fn` gets one of the `variants`, which has other rows beside them.
 
-    `shared` picks those rows from a result. `fn` may write to its arguments, and all else that it changes is undone.
-    """
+@dataclass
+class Tried:
+    """A trial. All but its recorder is filled in when it ends."""
 
-    def results(given: Sequence[Nest]) -> list[Tensor]:
-        with apart(), observing(None), torch.no_grad(), unnoticed(fn) as (recorder, _):
-            recorder.forgets = True
-            return shared(recorder.call(fn, given))
+    recorder: Recorder
+    updated: list[Tensor] = field(default_factory=list)  # what it both read and changed, as spectral norm does
+    stores: bool = False  # whether it put a tensor where none was, which the next call may read
+    result: Nest = None
 
-    expected = results(args)
-    return any(any(map(differ, results(variant), expected)) for variant in variants)
+    @property
+    def recording(self) -> Recording:
+        return self.recorder.recording
+
+    @property
+    def is_random(self) -> bool:
+        """Whether its results depend on a draw that `_Steady` leaves as it is."""
+        return any(op.draws and op.name not in _SAMPLERS for op in self.recording.ops)
+
+
+@contextmanager
+def tried(root: Any, *modes: Any) -> Iterator[Tried]:
+    """A block for a trial of code that `root` reaches, whose operations go through the dispatch `modes`."""
+    with apart(), observing(None), ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(mode)
+        recorder, python = stack.enter_context(unnoticed(root))
+        recorder.forgets, trial, places = True, Tried(recorder), [*map(address, python.tensors)]
+        yield trial
+        changes, roots = python.changes(), trial.recording.roots
+        changed = [old for _, old, _ in changes if isinstance(old, Tensor)]
+        changed += [tensor for tensor, place in zip(python.tensors, places, strict=True) if address(tensor) != place]
+    # An embedding's ``max_norm`` acts only once.
+    written = (roots[ref.root] for op in trial.recording.ops if "renorm" not in op.name for ref in op.writes)
+    changed += [root.tensor for root in written if root.kind == "outside"]
+    read = outside_read(trial.recording) if changed else ()
+    trial.updated = unique(tensor for tensor in changed if address(tensor) in read)
+    trial.stores = any(isinstance(new, Tensor) and not isinstance(old, Tensor) for _, old, new in changes)
+
+
+def forward_trial(fn: Callable[..., Nest], args: Sequence[Nest], root: Any = None) -> Tried:
+    """A trial of ``fn(*args)`` on copies, without gradients and with steady random numbers."""
+    with torch.no_grad(), tried(root or fn, _Steady()) as trial:
+        trial.result = trial.recorder.call(fn, copied(args))
+    return trial
+
+
+class _Steady(OperationMode):
+    """Makes all random numbers the same, so that a row's do not depend on how many are drawn before them."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.fill_(0.4) if name_of(func) in _SAMPLERS else result
+
+
+def results_differ(trial: Tried, others: Iterable[Tried], shared: Callable[[Nest], list[Tensor]] = leaves) -> bool:
+    """Whether the trials differ in the part of their results that `shared` picks."""
+    return any(any(map(differ, shared(other.result), shared(trial.result))) for other in others)
 
 
 def varied(nest: Nest) -> Nest:

@@ -5,15 +5,22 @@ Views then need no rules, since their own strides say on which axis the rows lie
 keep rows apart counts as mixing them.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+import torch
 
 from .linearity import nonlinear_op
 from .purity import data_reads
-from .recording import Op, Recording, Ref, refs_in
-from .row_labels import combines, rule_of
+from .recording import Op, Read, Recording, Ref, refs_in
+from .row_labels import argument, combines, rule_of
 
 _FILLED = {"zeros", "ones", "full", "empty", "empty_strided", "scalar_tensor", "rand", "randn"}
+_TOTALS = {"sum", "nansum", "mean", "prod", "var", "std", "linalg_vector_norm", "norm", "logsumexp", "median"}
+
+# The batch axis of each input and of each output. None stands for a tensor that all rows share.
+Axes = tuple[Sequence[int | None], Sequence[int | None]]
 
 
 class _Rows(NamedTuple):
@@ -21,9 +28,6 @@ class _Rows(NamedTuple):
 
     axis: int
     each: int
-
-
-_FIRST_AXIS = _Rows(0, 1)
 
 
 class Mixing(NamedTuple):
@@ -35,30 +39,33 @@ class _Mixing(Exception):
     pass
 
 
-def why_rows_mix(recording: Recording, rows: int) -> Mixing | None:
-    """Where `rows` rows may mix, or None if they stay apart. They lie on the first axis of the inputs and outputs.
+def why_rows_mix(recording: Recording, rows: int, axes: Axes | None = None, with_reads: bool = True) -> Mixing | None:
+    """Where `rows` rows may mix, or None if they stay apart. By default they lie on the first axis of every tensor.
 
-    The gradient of a tensor from outside the step, such as a weight, must be a plain sum over the rows. A number that
-    goes into Python counts as a result, since it may come back. So does a test of a gradient.
+    The gradient of a tensor from outside the step, such as a weight, must be a plain sum over the rows. `with_reads`,
+    a number that goes into Python counts as a result, since it may come back. So does a test of a gradient or a total.
     """
-    given = _present([*recording.inputs, *recording.cotangents])
-    results = _present([*recording.outputs, *recording.gradients])
-    reads = [read for read in recording.reads if not read.validates and (read.backward or read.truth is None)]
-    tested = [*(ref for read in reads for ref in read.refs), *(data_reads(recording) or ())]
+    if (reason := batch_statistic(recording)) is not None:
+        return Mixing(reason, True)
+    ins, outs = axes or ([0] * len(recording.inputs), [0] * len(recording.outputs))
+    given = _present((recording.inputs, ins), (recording.cotangents, outs))
+    results = _present((recording.outputs, outs), (recording.gradients, ins))
+    reads = [read for read in recording.reads if not read.validates and _is_a_result(read, recording)]
+    tested = [*(ref for read in reads for ref in read.refs), *(data_reads(recording) or ())] if with_reads else []
     sums = [ref for _, ref in recording.sources if ref is not None]
-    ops = recording.needed([*results, *sums, *tested])
+    ops = recording.needed([*(ref for ref, _ in results), *sums, *tested])
     gradients = recording.derived(ref.root for ref in recording.cotangents if ref is not None)
     flow = _Flow(rows, gradients)
     where = "its arguments"
     try:
-        for ref in given:
-            flow.give(ref)
+        for ref, axis in given:
+            flow.give(ref, axis)
         for op in ops:
             where = f"{op.name} at {op.line}"
             flow.follow(op)
         where = "its results"
-        for ref in results:
-            flow.expect(ref)
+        for ref, axis in results:
+            flow.expect(ref, axis)
         for ref in tested:
             flow.rows_of(ref)
         if any(flow.rows_of(ref) for ref in sums):
@@ -72,8 +79,34 @@ def why_rows_mix(recording: Recording, rows: int) -> Mixing | None:
     return None if last is None else Mixing(f"a sum over them goes into {last.name} at {last.line}", True)
 
 
-def _present(refs: Iterable[Ref | None]) -> list[Ref]:
-    return [ref for ref in refs if ref is not None and 0 not in ref.shape]
+def batch_statistic(recording: Recording) -> str | None:
+    """Names an operation that takes a statistic of all that it gets, for running averages or for its gradient."""
+    for op in recording.ops:
+        trains = op.name.endswith("batch_norm") and argument(op, "training")
+        if trains and (op.writes or op.args[0].shape[0] > 1):  # an instance norm runs as a batch norm of one row
+            return f"the batch norm at {op.line} is in training mode"
+        counts = op.name in ("embedding", "embedding_bag") and argument(op, "scale_grad_by_freq")
+        if counts and torch.is_grad_enabled() and recording.roots[op.args[0].root].tensor.requires_grad:
+            return f"the embedding at {op.line} has scale_grad_by_freq=True, so it counts over all of them"
+    return None
+
+
+def _is_a_result(read: Read, recording: Recording) -> bool:
+    """False for a test that holds for all rows together if it holds for one of them, or for each of them.
+
+    Such are the tests of an extreme, of whether a count is zero, and of whether a number is finite.
+    """
+    if read.backward or read.truth is None:
+        return True
+    *before, test = recording.needed(read.refs) or [None]
+    if test is None or test.name not in ("gt", "ge", "lt", "le") or test.args[1] == 0:
+        return False
+    return any(op.name in _TOTALS and math.prod(op.results[0].shape) == 1 for op in before if op)
+
+
+def _present(*groups: tuple[Iterable[Ref | None], Iterable[int | None]]) -> list[tuple[Ref, int | None]]:
+    pairs = (pair for group in groups for pair in zip(*group, strict=False))
+    return [(ref, axis) for ref, axis in pairs if ref is not None and 0 not in ref.shape]
 
 
 class _Flow:
@@ -109,17 +142,17 @@ class _Flow:
         if not self.strides[ref.root] or self.rows_of(ref) != rows:
             raise _Mixing
 
-    def give(self, ref: Ref) -> None:
-        if ref.shape[:1] != (self.rows,):
+    def give(self, ref: Ref, axis: int | None) -> None:
+        if axis is not None and ref.shape[axis : axis + 1] != (self.rows,):
             raise _Mixing
-        if ref.stride[0]:
-            self.place(ref, _FIRST_AXIS)
+        if axis is not None and ref.stride[axis]:
+            self.place(ref, _Rows(axis, 1))
 
-    def expect(self, ref: Ref) -> None:
-        if ref.shape[:1] != (self.rows,) or ref.root in self.sums:
-            raise _Mixing
+    def expect(self, ref: Ref, axis: int | None) -> None:
         found = self.rows_of(ref)
-        if not (self.alike(ref, 0) if found is None else found == _FIRST_AXIS):
+        if ref.root in self.sums or (axis is not None and ref.shape[axis : axis + 1] != (self.rows,)):
+            raise _Mixing
+        if not (axis is None or self.alike(ref, axis) if found is None else found == (axis, 1)):
             raise _Mixing
 
     def follow(self, op: Op) -> None:

@@ -74,9 +74,8 @@ class Window(ABC):
           backward pass. To find out, the library runs your backward code on made-up gradients, so a hook that prints
           will print.
         - A hook on the incoming state also sees the gradient of the previous step's output, as in a plain loop.
-        - A hook on the input of a cell that follows another cell raises an error, unless both are uncompiled and there
-          are no starts or padding. Hook ``x_t.clone()`` instead. A hook on the input of a `Framewise` sees only the
-          gradient through that module.
+        - A hook on the input of a layer that follows a cell, or begins a `Residual`, raises an error. Hook
+          ``x_t.clone()`` instead. Between two uncompiled cells it works, unless there are starts or padding.
         - A gradient that they add of their own, such as an activity penalty, counts once for each real step. With
           starts or padding, that raises an error under `Sliding`, or if the cell cannot run on some rows alone. Return
           the penalty as an output.
