@@ -87,7 +87,7 @@ def test_with_a_start_state_and_any_options(options):
 
 
 def test_it_follows_what_happens_to_the_layers_between_calls():
-    layers = nn.ModuleList([nn.LSTM(3, 4), nn.LSTM(4, 4), tt.Framewise(nn.Linear(4, 2))])
+    layers = nn.ModuleList([nn.LSTM(3, 4), nn.LSTM(4, 4), nn.Linear(4, 2), nn.Softmax(-1)])
     rnn, alone, hooks = tt.Stateful(layers), Alone(layers), []
 
     def widen():
@@ -100,7 +100,11 @@ def test_it_follows_what_happens_to_the_layers_between_calls():
         lambda: setattr(layers[1], "bias_ih_l0", nn.Parameter(torch.randn(16))),
         lambda: hooks.append(layers[1].register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:]))),
         lambda: hooks.pop().remove(),
-        lambda: layers.__setitem__(2, tt.Framewise(nn.Linear(4, 1))),
+        lambda: setattr(layers[2].weight, "data", torch.randn(2, 4)),
+        lambda: setattr(layers[2], "bias", None),
+        lambda: hooks.append(layers[2].register_forward_hook(lambda _, args, y: 2 * y)),
+        lambda: hooks.pop().remove(),
+        lambda: layers.__setitem__(2, tt.Framewise(nn.Linear(4, 3))),
         lambda: rnn.register_forward_hook(lambda *_: None),
         widen,
         tuple,

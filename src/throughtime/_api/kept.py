@@ -29,9 +29,7 @@ class Kept(NamedTuple):
 
 
 _NOTHING = Kept()
-_inputs: WeakKeyDictionary[Any, Nest] = (
-    WeakKeyDictionary()
-)  # for the first cell's code: a step and a context
+_inputs: WeakKeyDictionary[Any, Nest] = WeakKeyDictionary()  # for the first cell's code: a step and a context
 
 
 def note_input(layer: Layer, x: Nest) -> None:

@@ -67,10 +67,10 @@ class Plan:
         self._readers = [*map(_reader, self._watched)]
         self._settings = [tuple(map(_copied, each)) for each in map(call, self._readers, self._watched)]
 
-        recurrent = [module for module in read if isinstance(module, Module)]
-        stock = [weights_of(module) for module in recurrent]
+        in_kernels = [module for module in read if isinstance(module, Module) or type(module) is nn.Linear]
+        stock = [weights_of(module) if isinstance(module, Module) else [*module.parameters()] for module in in_kernels]
         self.weights = unique(each for own in (*stock, others.weights()) for each in own or ())
-        owners = {*recurrent, *others.modules}
+        owners = {*in_kernels, *others.modules}
         self._tables = [(parameters_of, module) for module in self._watched if module in owners]
         self._tables += [] if start is None else [(parameters_of, start), (buffers_of, start)]
         self._alive = [[*table(module).values()] for table, module in self._tables]  # so that their ids stay theirs

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._interface.inputs import as_ids
 from .._interface.layer import Layer, States
+from .._layers.chain import Chain
 from .._memory.bounded import run_within
 from .._modules.kinds import opened
 from .._modules.wrappers import Recurrent
@@ -69,11 +70,11 @@ class Pool:
         if self.batch and _form(after) != before:
             raise _changed(describe(self.picked(ids).carry.state), describe(after))
         layout, end = self.layer.packed_dims(), max(ids) + 1
-        self.layer = self.stepping = layer
+        self.layer, self.stepping = layer.as_one_kernel() if isinstance(layer, Chain) else layer, layer
         self.steady = not any(isinstance(module, Recurrent) for module in opened(layer.modules))  # keeps its form
         if not self.batch:
             self._allocate(after, len(ids), end, keep=False)
-        elif end > self.room or layout != layer.packed_dims():
+        elif end > self.room or layout != self.layer.packed_dims():
             self._allocate(self.state, self.room, self.room if end <= self.room else max(end, 2 * self.room))
         index = torch.tensor(ids, device="cpu")
         for table, dim, rows in zip(*self.tensors, leaves(after), strict=True):
@@ -95,9 +96,9 @@ class Pool:
         index = rows if ready else torch.tensor(ids, device=self.device)
         packed = refill(self.packed, [table.index_select(dim, index) for table, dim in zip(tables, dims)])  # noqa: B905
         before = None if self.steady else _form(packed)
-        y_t, packed = layer.advance(x_t, packed)
+        y_t, packed = self.layer.advance(x_t, packed)
         if before is not None and _form(packed) != before:
-            raise _changed(describe(self.picked(ids).carry.state), describe(layer.unpack(packed)))
+            raise _changed(describe(self.picked(ids).carry.state), describe(self.layer.unpack(packed)))
         for table, dim, after in zip(tables, dims, leaves(packed)):  # noqa: B905
             table.index_copy_(dim, index, after if after.dtype is table.dtype else after.to(table.dtype))
         return y_t

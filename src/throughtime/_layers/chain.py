@@ -27,6 +27,7 @@ from .._interface.masks import Masks
 from .._modules.kinds import has_state
 from .._nest import Dims, Nest, copied, gather, leaves
 from .._scan.layer import REPLAY, ProgramLayer
+from .._scan.single_steps import Flat
 from .._scan.watch import alone
 from .chain_trace import ChainTrace, shares
 from .wiring import STRAIGHT, FedBack, Skip, Wiring, skipped
@@ -89,6 +90,11 @@ class Chain(AutogradLayer):
             else:
                 runs.append([stage])
         return [run[0] if len(run) == 1 else _as_program(run) for run in runs]
+
+    def as_one_kernel(self) -> Layer:
+        """For single steps without gradients: the same layers as one kernel if they can be one, or else this chain."""
+        whole, *rest = self._together
+        return whole if self.wiring is STRAIGHT and not rest and whole.packed_dims()[0] == Flat.BATCH else self
 
     def step_form(self) -> StepForm | None:
         forms = [form for stage in self.stages if (form := stage.step_form()) is not None]

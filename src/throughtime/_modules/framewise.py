@@ -133,9 +133,8 @@ class Framewise(Wrapper):
         if not self._may_mix(frames):
             length = self._length(job := self._job(x, grid, device))
             if frames.counts_alike(length):
-                return (
-                    self._in_pieces(job, length) if length < grid.count else self._over(x, grid, device, [grid.count])
-                )
+                whole = length >= grid.count
+                return self._over(x, grid, device, [grid.count]) if whole else self._in_pieces(job, length)
         if not (self.batched and self.batch_first):
             return self._by_step(frames, x, grid)
         chosen = None if mask is None or grid.chosen is None else mask.T.flatten().nonzero()[:, 0]

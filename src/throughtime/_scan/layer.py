@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._autograd.capture_mode import watching
 from .._autograd.state_copies import state_copy
@@ -58,6 +58,7 @@ _RECORDED_WITH_OTHERS = "a window or a memory limit records its steps together w
 REPLAY = Settings("torch", 0)  # for cells that lack compile=True, whose arithmetic stays torch's own
 _FUSED = Settings("fused", 1)
 _FEW_ROWS, _MOST_STEP_WEIGHTS = 4, (300_000, 1_500_000)  # for which a step beats torch's: with many rows, and with few
+_PLANNED = Module | nn.Linear | nn.Tanh | nn.Sigmoid | nn.ReLU | nn.Softmax | nn.LogSoftmax
 _FEW_TO_SLIDE = 3  # steps of such cells, below which a graph for each is faster than a program
 
 _NO_FORM = "under Sliding the layers must be compiled together, and one of them cannot be"
@@ -94,8 +95,8 @@ class ProgramLayer(Layer):
 
     @cached_property
     def _built_in(self) -> StepForm | None:
-        """The form of layers that are built-in throughout, which a `Plan` answers for."""
-        return self.step_form() if all(isinstance(module, Module) for module in opened(self.modules)) else None
+        """The form of layers that are built-in or a simple head, which a `Plan` answers for."""
+        return self.step_form() if all(isinstance(module, _PLANNED) for module in opened(self.modules)) else None
 
     @cached_property
     def _flat(self) -> Flat | None:
