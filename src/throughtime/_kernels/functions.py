@@ -22,6 +22,7 @@ class _Format(NamedTuple):
     bias: int
     ln2: tuple[float, float]  # in two parts. The first is short enough for its multiples to be exact
     expm1: Sequence[float]  # (expm1(r) - r) / r² for |r| <= ln(2) / 2
+    pade: int  # the degree from which a quotient of two polynomials gives exp(r) there
     log_terms: int
     root_half: int  # the bits of that number
 
@@ -36,6 +37,7 @@ _SINGLE = _Format(
     bias=127,
     ln2=(0.693359375, math.log(2) - 0.693359375),
     expm1=(0.499999982, 0.166665437, 0.0416671997, 0.0083665142, 0.00138825229),  # a minimax fit, good to 2e-8
+    pade=3,
     log_terms=5,
     root_half=0x3F3504F3,
 )
@@ -44,6 +46,7 @@ _DOUBLE = _Format(
     bias=1023,
     ln2=(0.6931471803691238, 1.9082149292705877e-10),
     expm1=[1 / math.factorial(k) for k in range(2, 14)],
+    pade=6,
     log_terms=11,
     root_half=struct.unpack("q", struct.pack("d", math.sqrt(0.5)))[0],
 )
@@ -86,8 +89,16 @@ def expm1(x: Simd) -> Simd:
 
 
 def sigmoid(x: Simd) -> Simd:
-    power, rest = _exp_parts((-x).clamped(-60.0, _format(x).overflow))
-    return x.of(1.0) / power.fma(rest + 1.0, 1.0)
+    """With ``exp(-x) = 2**n * below / above``, Padé's quotient needs no division of its own."""
+    form = _format(x)
+    x, rounder = x.clamped(-form.overflow, 60.0), 1.5 * 2**form.fraction + form.bias
+    rounded = x.fma(-1 / math.log(2), rounder)
+    n = rounded - rounder
+    r = n.fma(form.ln2[1], n.fma(form.ln2[0], x))
+    terms, square = [math.comb(form.pade, k) / math.perm(2 * form.pade, k) for k in range(form.pade + 1)], r * r
+    even, odd = square.polynomial(terms[::2]), square.polynomial(terms[1::2])
+    above, below = r.fma(odd, even), (-r).fma(odd, even)
+    return above / x.with_bits(rounded.bits().binary("shl", form.fraction)).fma(below, above)
 
 
 def tanh(x: Simd) -> Simd:

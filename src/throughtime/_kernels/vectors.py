@@ -90,18 +90,29 @@ def emit_store(builder: Any, at: Any, value: Any, count: Any = None) -> None:
         builder.store(value, address, align=1)
         return
 
-    def masked() -> None:
+    if _AVX512:
         name = f"llvm.masked.store.{suffix_of(kind)}.p0"
         call(builder, name, ir.VoidType(), value, address, I32(1), _first_lanes(builder, count))
-
-    if _AVX512:
-        masked()
         return
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
             emit_store(builder, at, value)
-        with part:
-            masked()
+        with part, builder.if_then(builder.icmp_signed(">", count, I64(0))):
+            _store_in_halves(builder, at, value, count)
+
+
+def _store_in_halves(builder: Any, at: Any, value: Any, count: Any) -> None:
+    """A piece for each bit of `count`. Some processors take as long for a masked store as for twenty plain ones."""
+    while half := value.type.count // 2:
+        low, high = (
+            builder.shuffle_vector(value, value, ir.VectorType(I32, half)(list(range(first, first + half))))
+            for first in (0, half)
+        )
+        taken = builder.and_(count, I64(half))
+        takes = builder.icmp_signed("!=", taken, I64(0))
+        with builder.if_then(takes):
+            builder.store(low, builder.bitcast(at, low.type.as_pointer()), align=1)
+        at, value = builder.gep(at, [taken]), builder.select(takes, high, low)
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:

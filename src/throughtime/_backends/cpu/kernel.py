@@ -3,7 +3,7 @@
 import functools
 import threading
 from array import array
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -46,6 +46,11 @@ class Kernel:
         ]
         listed = [(owner, stage) for owner, section in sections for stage in section]
         stages = [self._stage(f"stage{index}", *pair) for index, pair in enumerate(listed)]
+        ends = list(accumulate(len(section) for _, section in sections))
+        for start, stop in pairwise([0, *ends]):
+            works = {at: stages[at].columns * stages[at].depth * stages[at].vectors for at in range(start, stop)}
+            for at, own in works.items():
+                stages[at] = stages[at]._replace(share=own and -(-own * tables.SHARES // sum(works.values())))
         with _lock:
             self._engine = _compile(self._module)
             for index, (_, stage) in enumerate(listed):
@@ -54,7 +59,6 @@ class Kernel:
         del self._module
         self._stages = array("q", chain(*stages))
 
-        ends = list(accumulate(len(section) for _, section in sections))
         matrices = [sum(stage.columns * stage.depth for stage in stages[:end]) for end in ends]
         products = sum(stage.columns * stage.depth * stage.vectors for stage in stages[: ends[2]])
         elements = sum(
@@ -74,11 +78,13 @@ class Kernel:
         frame, work, pending = layout.forward.frame.pitch, layout.backward.frame.pitch, layout.deferred.frame.pitch
         block = self._rows_together(frame + own, matrices[2], _BLOCK)
         backward_block = self._rows_together(work + schedule.width + 2 * own, matrices[2], _BLOCK)
+        sides = [side for each in settlements if each.kind == tables.OUTER for side in (each.height, each.width)]
+        widest = max([0, *sides, *(stage.columns for stage in stages)])
         hoists = matrices[0] + matrices[2] - matrices[1]
         self.fields = Plan(
             inputs=program.inputs, state=program.state, noise=program.noise, outputs=program.outputs,
             width=schedule.width, state_at=schedule.state, x_at=schedule.x, start_at=schedule.start,
-            real_at=schedule.real, widest=whole_lines(max([0, *(stage.columns for stage in stages)])),
+            real_at=schedule.real, widest=whole_lines(widest),
             stages=self._stages.buffer_info()[0],
             ahead=ends[0], in_turn=ends[1], forward=ends[2], backward=ends[3], settling=ends[4], deferred=ends[5],
             packed=self._packed[0], packed_backward=self._packed[1],

@@ -64,6 +64,7 @@ class Resolved(NamedTuple):
     target: Strided
     reads: set[tuple[int, Strided | None]]  # the nodes that it loads. A table that it indexes has None
     cost: int  # about the instructions for one vector, without loads and stores
+    functions: int  # how many of its operations are not cheap
 
     @property
     def reduces(self) -> bool:
@@ -140,7 +141,8 @@ def _resolved_in(nodes: Sequence[Node], placed: Container[int], task: Task, size
     target = _through(sizes, whole(sizes), task.target, task.offset)
     if not isinstance(target, Strided):
         raise Unviewable(task.node) if target is None else _Split(target.sizes)
-    reads, cost, seen, todo = set[tuple[int, Strided | None]](), 0, set(), [(task.node, whole(sizes))]
+    reads, seen, todo = set[tuple[int, Strided | None]](), set(), [(task.node, whole(sizes))]
+    cheap = functions = 0
     while todo:
         index, access = use = todo.pop()
         op, args = nodes[index][:2]
@@ -156,8 +158,8 @@ def _resolved_in(nodes: Sequence[Node], placed: Container[int], task: Task, size
             todo.append((args[1], access))
         else:
             todo += [(arg, access) for arg in args]
-            cost += 1 if op in CHEAP else _FUNCTION_COST if args else 0
-    return Resolved(task, sizes, target, reads, cost)
+            cheap, functions = cheap + (op in CHEAP), functions + bool(args and op not in CHEAP)
+    return Resolved(task, sizes, target, reads, cheap + _FUNCTION_COST * functions, functions)
 
 
 @dataclass

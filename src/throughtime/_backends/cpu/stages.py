@@ -15,6 +15,9 @@ from .loops import Job, Merged, Place, Space, Unviewable, resolved, tasks_of
 _ON_THE_STACK = 2**13  # columns of a stage's own values. More of them go to the frame
 _DEEPEST = 64  # operations in a chain that are computed where they are used
 
+Time = tuple[int, int]  # a section, and a turn in it. Each turn runs its products and calls, and then generated code
+_NEVER = 3, 0
+
 
 class Code(NamedTuple):
     merged: Merged
@@ -51,10 +54,18 @@ class Memory:
 
     def __init__(self, space: Space, used: int = 0) -> None:
         self.space, self.used = space, used
+        self._lent: dict[int, dict[Place, Time]] = defaultdict(dict)  # by width: when each place is last read
 
     def take(self, width: int) -> Place:
         self.used += whole_lines(width)
         return Place(self.space, self.used - whole_lines(width))
+
+    def lend(self, width: int, first: Time, last: Time) -> Place:
+        """A place for so long. One that has been used before is likely to be in the cache."""
+        lent = self._lent[whole_lines(width)]
+        place = next((place for place, until in lent.items() if until < first), None) or self.take(width)
+        lent[place] = last
+        return place
 
     @property
     def pitch(self) -> int:
@@ -101,27 +112,32 @@ class Pass:
         framed = {self._holder(index) for index in (*given, *(ends[0] for ends in results if len(ends) == 1))}
         placed = self._placed(order, {*framed, *targets}, jobs)
 
-        # Even times are those of generated code, and odd ones those of products and calls.
-        time = [(section_of(index), 0) for index in range(len(nodes))]
-        for index in order:
-            section, level = max(time[each] for each in (index, *nodes[index].args))
-            time[index] = section, level + 2 * (nodes[index].op in ("product", "call"))
+        time = self._times(order, section_of)
         # Each piece of a ``cat`` is written as soon as it is ready.
-        parts: list[tuple[int, int | None, tuple[int, int], Sequence[int]]] = []
+        parts: list[tuple[int, int | None, Time, tuple[int, ...]]] = []
         for index in placed:
             op, args = nodes[index][:2]
-            pieces = [(index, piece, time[arg], [arg]) for piece, arg in enumerate(args) if op == "cat"]
+            pieces = [(index, piece, time[arg], (arg,)) for piece, arg in enumerate(args) if op == "cat"]
             parts += pieces or [(index, None, time[index], args)]
         framed |= {index for index, _, when, _ in parts if when != time[index]}
-        work = [*(part[2:] for part in parts), *((time[job.node], [job.node]) for job in jobs)]
-        framed |= {read for when, args in work for read in self._reads(args, placed) if time[read] != when}
-        stacks: dict[tuple[int, int], Memory] = defaultdict(lambda: Memory("local"))
-        for index in placed:
+        born, last = {index: when for index, _, when, _ in sorted(parts, key=lambda part: part[2])[::-1]}, {}
+        for when, args in sorted([*(part[2:] for part in parts), *((time[job.node], (job.node,)) for job in jobs)]):
+            last |= dict.fromkeys(self._reads(args, placed), when)
+        framed |= {index for index, when in last.items() if when != time[index]}
+        last |= dict.fromkeys(self._reads([ends[0] for ends in results if len(ends) == 1], placed), _NEVER)
+        stacks: dict[Time, Memory] = defaultdict(lambda: Memory("local"))
+        for index in sorted(placed, key=born.__getitem__):
             own, width = stacks[time[index]], program.width(index)
-            lasts = index in framed or nodes[index].op in ("product", "result") or own.used + width > _ON_THE_STACK
-            self.places[index] = targets.get(index) or (self.frame if lasts else own).take(width)
+            if index in targets:
+                self.places[index] = targets[index]
+            elif index in framed or nodes[index].op in ("product", "result") or own.used + width > _ON_THE_STACK:
+                # A call reads the frames of padding too, and must not find another value's bits there.
+                until = _NEVER if program.calls else last.get(index, time[index])
+                self.places[index] = self.frame.lend(width, born[index], until)
+            else:
+                self.places[index] = own.take(width)
 
-        code: dict[tuple[int, int], list[Job]] = defaultdict(list)
+        code: dict[Time, list[Job]] = defaultdict(list)
         for index, piece, when, _ in parts:
             if nodes[index].op not in ("product", "result"):
                 code[when].append(Job("compute", index, self.places[index], piece))
@@ -136,7 +152,7 @@ class Pass:
                 jobs.append(Job("set", index, copies[index]))
             return copies[index].at
 
-        between: dict[tuple[int, int], list[Product | Called]] = defaultdict(list)
+        between: dict[Time, list[Product | Called]] = defaultdict(list)
         for index in heavy:
             inputs = [None if program.is_argument(arg) else in_frame(arg) for arg in nodes[index].args]
             made = {each: self.places[each].at for each in placed if nodes[each][:2] == ("result", (index,))}
@@ -151,6 +167,28 @@ class Pass:
             stages += [calls] if calls else []
             stages += [Code(Merged(nodes, self.places, code[when]), stacks[when].used)] if code[when] else []
         return found
+
+    def _times(self, order: Sequence[int], section_of: Callable[[int], int]) -> list[Time]:
+        """When each node is computed: as late as delays nothing else, so that values wait as little as they can."""
+        nodes = self.program.nodes
+        time = [(section_of(index), 0) for index in range(len(nodes))]
+        turns = {index: int(nodes[index].op in ("product", "call")) for index in order}
+
+        def after_arguments() -> None:
+            for index in order:
+                section, turn = max([(time[index][0], 0), *(time[arg] for arg in nodes[index].args)])
+                time[index] = max(time[index], (section, turn + turns[index]))
+
+        after_arguments()
+        due: dict[int, Time] = {}
+        for index in reversed(order):
+            op, args = nodes[index][:2]
+            if op not in ("call", "result") and index in due and due[index][0] == time[index][0]:
+                time[index] = due[index]
+            for arg in args if op != "cat" or index in due else ():  # the pieces of a result need not meet
+                due[arg] = min(due.get(arg, _NEVER), (time[index][0], time[index][1] - turns[index]))
+        after_arguments()
+        return time
 
     def _side_by_side(
         self, ends: Sequence[int], order: Sequence[int], targets: dict[int, Place], jobs: list[Job]
@@ -260,7 +298,11 @@ class Layout:
         waiting |= {arg for i, each in enumerate(sums) if i not in direct for arg in each.args}
         waiting = {index for index in waiting if not program.is_argument(index)}
         deferred.places = {index: deferred.frame.take(program.width(index)) for index in sorted(waiting)}
-        extras = [Job("add", sums[i].args[0], self.sums[i]) for i in direct]
+        extras, later = list[Job](), list[Job]()
+        for i in direct:  # a total of what waits anyway, such as a bias's gradient, is made after the lanes are summed
+            (arg,) = sums[i].args
+            waits = sums[i].kind == "total" and arg in schedule.varying and deferred.place_of(arg) is not None
+            (later if waits else extras).append(Job("add", arg, self.sums[i]))
         for index, place in deferred.places.items():
             extras.append(Job("lanes" if index in schedule.varying else "once", index, Place("pending", place.at)))
         order = needed_for(nodes, [*program.dstate, *(job.node for job in extras)], backward.places)
@@ -270,5 +312,6 @@ class Layout:
             for i, each in enumerate(sums)
             if each.kind == "call"
         ]
-        self.settling = [calls] if calls else []
+        self.settling = [Code(Merged(nodes, deferred.places, later), 0)] if later else []
+        self.settling += [calls] if calls else []
         (self.dx_at,) = deferred.lay_out(sorted(schedule.deferred), [program.dx], {})

@@ -8,6 +8,7 @@ from .loops import Nest
 MOST_SKIP = 4  # the largest stride at which loading a stretch and shuffling it beats loading element by element
 _ACROSS_LANES = 6  # instructions that add up the lanes of a vector
 _LONG_BODY = 160  # instructions of a turn from which a longer one gains nothing
+_FUNCTIONS_TOGETHER = 4  # times as many, if it has a sigmoid or the like: one long chain, which no processor sees past
 
 
 class Tiling(NamedTuple):
@@ -51,13 +52,14 @@ def tiling_of(nest: Nest, lanes: int, registers: int) -> Tiling:
     vector = min(reversed(range(len(sizes))), key=element_cost)
     scattered = any(abs(each[vector]) > 1 for each in (*loads, *stores))
     # Independent chains keep the processor busy. Each reduction needs a register for each.
-    chains = int(min(registers // 2 // max(1, len(totals)), max(1, _LONG_BODY // turn_cost(vector))))
+    body = _LONG_BODY * (_FUNCTIONS_TOGETHER if any(own.functions for own in nest.tasks) else 1)
+    chains = int(min(registers // 2 // max(1, len(totals)), max(1, body // turn_cost(vector))))
     others = [axis for axis in range(len(sizes)) if axis != vector and axis not in nest.reduced] if totals else []
     other = max(
         others, key=lambda axis: (sum(not own[axis] and bool(own[vector]) for own in loads), sizes[axis]), default=None
     )
     most = 1 if scattered else chains if other is None else (1 if vector in nest.reduced else 2)
-    ways = 1 << max(0, min(most, chains, 4 + 4 * bool(totals), sizes[vector] // lanes).bit_length() - 1)
+    ways = 1 << max(0, min(most, chains, 4 + 4 * bool(totals), -(-sizes[vector] // lanes)).bit_length() - 1)
     steps = [1] * len(sizes)
     steps[vector] = ways * lanes
     if other is not None:

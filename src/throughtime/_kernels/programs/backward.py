@@ -61,25 +61,18 @@ def backward(plan: Plan, job: Backward, sums: Floats, first: int, last: int) -> 
     zeros_at = totals_at + plan.totals
     turned_at = zeros_at + plan.widest
     packed_at = turned_at + plan.turned
-    flight_at = packed_at + plan.packed_backward
-    own_flight = 0 if given(job.flight) else job.slots * job.batch * plan.state
-    memory = allocate((flight_at + own_flight) * floats_in(sums))
+    memory = allocate((packed_at + plan.packed_backward) * floats_in(sums))
     if not given(memory):
         return False
     frames = like(sums, address_of(aligned(memory)))
-    fill(frames, 0.0, zeros_at + plan.widest)  # a product or a call reads the frames of padding too
+    fill(frames, 0.0, pending_at)  # a product or a call reads the frames of padding too
+    fill(frames + totals_at, 0.0, plan.totals + plan.widest)
     if plan.row_sums:
         fill(job.row_sums + first * plan.row_sums, 0.0, (last - first) * plan.row_sums)
-    fill(frames + flight_at, 0.0, own_flight)
-    fill(sums, 0.0, job.sums_size)
-    flight = job.flight if given(job.flight) else frames + flight_at
     zeros, totals, turned = frames + zeros_at, frames + totals_at, frames + turned_at
     context = Context(job.operands, frames + packed_at, block * job.slots, job.length, 0, zeros, totals, job.row_sums)
-    many = job.length * (last - first) >= _MANY
-    for index in range(plan.settlement_count):
-        each = read_settlement(plan.settlements, index * SETTLEMENT)
-        if _is_turned(each, many):
-            fill(turned + each.turned_at, 0.0, each.height * each.width)
+    many, fresh = job.length * (last - first) >= _MANY, job.length * (last - first) > 0
+    _clear(plan, sums, job.sums_size, fresh)
     pack_matrices(plan, context, plan.forward, plan.deferred if given(job.dx) else plan.backward)
     fetches = job.length * job.batch * plan.width > CACHED
 
@@ -88,16 +81,17 @@ def backward(plan: Plan, job: Backward, sums: Floats, first: int, last: int) -> 
         for t in range(job.length - 1, -1, -1):
             step, tape = job.first + t, job.tape + (t * job.batch + top) * plan.width
             youngest = max(step, job.lowest)
-            lanes = min(job.steps, step + job.window) - youngest
+            lanes, opens = min(job.steps, step + job.window) - youngest, youngest == step and step < job.steps - 1
             pending = frames + pending_at + filled * plan.pending
-            for lane in range(lanes):
-                held = flight + ((youngest + lane) % job.slots * job.batch + top) * plan.state
-                if youngest + lane == step and step < job.steps - 1:  # it opens here
-                    fill(held, 0.0, rows * plan.state)
-                for row in range(rows):
-                    frame = frames + (lane * rows + row) * plan.work
-                    copy(frame + plan.dstate_at, held + row * plan.state, plan.state)
-                    _receive(plan, job, frame + plan.dy_at, -1 if lane else step - job.steps + job.outputs, top + row)
+            if t == job.length - 1:
+                _board(plan, job, frames, youngest, lanes, top, rows)
+            else:
+                _hand_back(plan, frames, tape + job.batch * plan.width, lanes - opens, rows, opens * rows)
+            for row in range(rows):
+                frame = frames + row * plan.work
+                if opens:
+                    fill(frame + plan.dstate_at, 0.0, plan.state)
+                _receive(plan, job, frame + plan.dy_at, step - job.steps + job.outputs, top + row)
             run_stages(
                 plan, context, plan.forward, plan.backward, frames, plan.work, tape, pending, top, rows, lanes,
                 tape + -job.batch * plan.width, rows * plan.width * fetches,
@@ -105,22 +99,67 @@ def backward(plan: Plan, job: Backward, sums: Floats, first: int, last: int) -> 
             for row in range(rows):
                 if tape[row * plan.width + plan.real_at] == 0:
                     fill(pending + row * plan.pending, 0.0, plan.pending)
-                    continue
-                for lane in range(lanes):
-                    held = flight + ((youngest + lane) % job.slots * job.batch + top + row) * plan.state
-                    copy(held, frames + (lane * rows + row) * plan.work + plan.before_at, plan.state)
+                for lane in range(lanes if t == 0 and given(job.flight) else 0):
+                    leaving = _leaving(plan, frames + (lane * rows + row) * plan.work, tape + row * plan.width)
+                    copy(_slot(plan, job, youngest + lane, top + row), leaving, plan.state)
             filled += rows
             if filled + rows > waiting or t == 0:
-                _settle(plan, context, sums, turned, many, frames + pending_at, filled)
+                _settle(plan, context, sums, turned, many, fresh, frames + pending_at, filled)
                 if given(job.dx):
                     _write_dx(plan, job, context, frames + pending_at, filled, t, top, rows)
-                filled = 0
+                filled, fresh = 0, False
     for index in range(plan.settlement_count):
         each = read_settlement(plan.settlements, index * SETTLEMENT)
         for j in range(each.height if _is_turned(each, many) else 0):
             gather(sums + (each.at + j * each.width), turned + (each.turned_at + j), each.height, each.width)
     release(memory)
     return True
+
+
+@inlined
+def _clear(plan: Plan, sums: Floats, size: int, fresh: bool) -> None:
+    """Set the sums to zero. With `fresh`, those are left out that the first products will overwrite."""
+    done = 0
+    for index in range(plan.settlement_count if fresh else 0):
+        each = read_settlement(plan.settlements, index * SETTLEMENT)
+        if each.kind == OUTER:
+            fill(sums + done, 0.0, each.at - done)
+            done = each.at + each.height * each.width
+    fill(sums + done, 0.0, size - done)
+
+
+@inlined
+def _slot(plan: Plan, job: Backward, lane: int, row: int) -> Floats:
+    return job.flight + (lane % job.slots * job.batch + row) * plan.state
+
+
+@inlined
+def _board(plan: Plan, job: Backward, frames: Floats, youngest: int, lanes: int, top: int, rows: int) -> None:
+    """Give the frames the flight. Only the first lane ever gets a cotangent of the output."""
+    for index in range(job.slots * rows):
+        frame, lane = frames + index * plan.work, index // rows
+        fill(frame + plan.dy_at, 0.0, plan.outputs)
+        if given(job.flight) and lane < lanes:
+            copy(frame + plan.dstate_at, _slot(plan, job, youngest + lane, top + index % rows), plan.state)
+        else:
+            fill(frame + plan.dstate_at, 0.0, plan.state)
+
+
+@inlined
+def _leaving(plan: Plan, frame: Floats, tape: Floats) -> Floats:
+    """The cotangent of the state before a step. Padding lets the one after it through."""
+    return frame + (plan.before_at if tape[plan.real_at] else plan.dstate_at)
+
+
+@routine
+def _hand_back(plan: Plan, frames: Floats, tape: Floats, lanes: int, rows: int, shift: int) -> None:
+    """What has left the step of `tape` arrives `shift` frames further on, which makes room for a new lane."""
+    for lane in range(lanes - 1, -1, -1):
+        for row in range(rows):
+            frame = frames + (lane * rows + row) * plan.work
+            if shift or tape[row * plan.width + plan.real_at]:
+                leaving = _leaving(plan, frame, tape + row * plan.width)
+                copy(frame + (shift * plan.work + plan.dstate_at), leaving, plan.state)
 
 
 @inlined
@@ -138,9 +177,9 @@ def _is_turned(each: Settlement, many: bool) -> bool:
 
 @routine
 def _settle(
-    plan: Plan, context: Context, sums: Floats, turned: Floats, many: bool, pending: Floats, filled: int
+    plan: Plan, context: Context, sums: Floats, turned: Floats, many: bool, fresh: bool, pending: Floats, filled: int
 ) -> None:
-    """Add the pending rows to the sums."""
+    """Add the pending rows to the sums. With `fresh`, the outer sums hold nothing yet."""
     size = plan.pending
     run_stages(plan, context, plan.backward, plan.settling, pending, size, pending, sums, 0, filled, 1, pending, 0)
     add(sums, context.totals, plan.totals)
@@ -162,7 +201,8 @@ def _settle(
             left, right = a + turn * a_turn, b + turn * b_turn
             for top in range(0, height, strip):
                 own, count = out + top * width, min(strip, height - top)
-                product(own, width, own, width, left + top, 1, a_step, right, b_step, 1, count, width, depth)
+                base, base_row = (context.zeros, 0) if fresh and turn == 0 else (own, width)
+                product(own, width, base, base_row, left + top, 1, a_step, right, b_step, 1, count, width, depth)
 
 
 @inlined

@@ -13,6 +13,7 @@ from ..vectors import LANES, fill, load_some, padded, store
 
 OUTER, SCATTER = range(2)
 CACHED = 2**16  # floats of tape that need no fetching
+SHARES = 1024
 _FEW = 4  # up to this many rows × steps, packing a matrix costs more than it saves
 
 
@@ -28,7 +29,7 @@ class Plan(NamedTuple):
     x_at: int
     start_at: int
     real_at: int
-    widest: int  # of the products, and the height of the outer sums
+    widest: int  # of the products, and of the outer sums either way round
     stages: Any  # in six sections, which end where the next fields say
     ahead: int  # forward, for many steps at once
     in_turn: int  # forward, step by step
@@ -71,6 +72,7 @@ class Stage(NamedTuple):
     written: int = 0  # the columns that a product with a packed matrix may write
     packed_at: int = -1  # or -1 for a matrix that is always read where it lies
     together: int = 0  # whether even one row of the batch gives it several vectors at once
+    share: int = 0  # of the work of its section's products, in `SHARES`
 
 
 class Settlement(NamedTuple):
@@ -148,7 +150,7 @@ def run_stages(
     frames: Floats, size: int, tape: Floats, pending: Floats, top: int, rows: int, lanes: int,
     ahead: Floats, wanted: int,
 ) -> None:  # fmt: skip
-    """Run stages on ``[lanes, rows]`` frames of `size`. The first product fetches `wanted` floats from `ahead`."""
+    """Run stages on ``[lanes, rows]`` frames of `size`. The products fetch `wanted` floats from `ahead`."""
     for index in range(first, last):
         stage = read_stage(plan.stages, index * _STAGE)
         if stage.code:
@@ -156,8 +158,9 @@ def run_stages(
             shared = address_of(context.row_sums), address_of(context.operands)
             invoke(stage.code, (*places, *shared, top, rows, lanes, context.tape_step))
         else:
-            _multiply(stage, context, frames, size, rows * lanes, ahead, wanted)
-            wanted = 0
+            share = wanted * stage.share // SHARES
+            _multiply(stage, context, frames, size, rows * lanes, ahead, share)
+            ahead += share
 
 
 @inlined
