@@ -209,7 +209,7 @@ def contenders(cell, x, rivals=False):
     """A forward and a backward pass each: ours, the plain loop and, with `rivals`, torch.compile and JAX."""
     stock = isinstance(cell, nn.RNN)
     layer, weights = cell if stock else tt.Cell(cell, compile=True), list(cell.parameters())
-    dy = torch.randn_like(tt.unroll(layer, x)[0])
+    dy = torch.randn_like(y := tt.unroll(layer, x)[0])
 
     def timed(forward):
         return lambda: torch.autograd.grad(forward(), weights, dy)
@@ -224,7 +224,7 @@ def contenders(cell, x, rivals=False):
 
         torch.compiler.reset()
         compiled = torch.compile(rnn_step if stock else cell, dynamic=False)
-        found += timed(lambda: loop(compiled, x)), scan_of(cell, x, dy)
+        found += timed(lambda: loop(compiled, x)), scan_of(cell, x, dy, y)
     return found
 
 

@@ -77,16 +77,17 @@ STEPS = {
 }
 
 
-def scan_of(cell, x, dy):
-    """A function that runs one forward and one backward pass."""
+def scan_of(cell, x, dy, expected):
+    """A function that runs one forward and one backward pass. Its outputs must be `expected`, unless it samples."""
     step, parts, shown = STEPS[type(cell).__name__]
     weights = {name: jnp.asarray(weight.detach().numpy()) for name, weight in cell.named_parameters()}
     x, dy, keys = jnp.asarray(x.numpy()), jnp.asarray(dy.numpy()), jax.random.split(jax.random.key(0), len(x))
 
-    @jax.jit
-    @jax.grad
-    def gradient(weights, x, dy):
+    def outputs(weights, x):
         first = (jnp.zeros((x.shape[1], dy.shape[2] // shown)),) * parts
-        return (jax.lax.scan(lambda state, given: step(weights, state, *given), first, (x, keys))[1] * dy).sum()
+        return jax.lax.scan(lambda state, given: step(weights, state, *given), first, (x, keys))[1]
 
+    if step is not rssm:  # rounding may move a spike, and grows over the steps
+        assert jnp.abs(outputs(weights, x)[:8] - expected[:8].detach().numpy()).mean() < 1e-3
+    gradient = jax.jit(jax.grad(lambda weights, x, dy: (outputs(weights, x) * dy).sum()))
     return lambda: jax.block_until_ready(gradient(weights, x, dy))

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import torch
 from cells_in_jax import linear
 from jax.nn import sigmoid
 
@@ -61,25 +60,34 @@ def agent(w, seen, done, actions, old_log_prob, advantage, returns):
 LOSSES = {"River": river, "Agent": agent}
 
 
+def adam_state(weights):
+    zeros = jax.tree.map(jnp.zeros_like, weights)
+    return weights, zeros, zeros, jnp.ones(())
+
+
+def adam(state, gradient, rate):
+    """The next state, which starts with the weights."""
+    weights, mean, square, count = state
+    mean = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, mean, gradient)
+    square = jax.tree.map(lambda old, new: 0.999 * old + 0.001 * new**2, square, gradient)
+    size = rate * jnp.sqrt(1 - 0.999**count) / (1 - 0.9**count)
+    weights = jax.tree.map(lambda w, m, s: w - size * m / (jnp.sqrt(s) + 1e-8), weights, mean, square)
+    return weights, mean, square, count + 1
+
+
 def updating(model, batch, rate):
-    """A function that makes one update with Adam, after checking that the loss is the model's."""
+    """A function that makes one update with Adam, and returns the loss before it."""
     loss, data = LOSSES[type(model).__name__], [jnp.asarray(each.numpy()) for each in batch]
-    weights = {name: jnp.array(weight.detach().numpy()) for name, weight in model.named_parameters()}
-    torch.testing.assert_close(float(loss(weights, *data)), model(*batch).item(), rtol=1e-3, atol=1e-4)
+    state = adam_state({name: jnp.array(weight.detach().numpy()) for name, weight in model.named_parameters()})
 
     @jax.jit
-    def update(weights, mean, square, count, data):
-        gradient = jax.grad(loss)(weights, *data)
-        mean = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, mean, gradient)
-        square = jax.tree.map(lambda old, new: 0.999 * old + 0.001 * new**2, square, gradient)
-        size = rate * jnp.sqrt(1 - 0.999**count) / (1 - 0.9**count)
-        weights = jax.tree.map(lambda w, m, s: w - size * m / (jnp.sqrt(s) + 1e-8), weights, mean, square)
-        return weights, mean, square, count + 1
-
-    zeros = jax.tree.map(jnp.zeros_like, weights)
-    carried = [weights, zeros, zeros, jnp.ones(())]
+    def update(state, data):
+        value, gradient = jax.value_and_grad(loss)(state[0], *data)
+        return value, adam(state, gradient, rate)
 
     def run():
-        carried[:] = jax.block_until_ready(update(*carried, data))
+        nonlocal state
+        value, state = jax.block_until_ready(update(state, data))
+        return value
 
     return run

@@ -68,11 +68,10 @@ def in_jax(x, y):
     """The same, with the whole loop under `jit`."""
     import jax
     import jax.numpy as jnp
-    import optax
+    from models_in_jax import adam, adam_state
 
     lstm, head = model()
     weights = [jnp.asarray(each.detach().numpy()) for each in (*lstm.parameters(), *head.parameters())]
-    adam = optax.adam(1e-3)
 
     def loss(weights, state, window, label):
         w_ih, w_hh, b_ih, b_hh, w, b = weights
@@ -87,13 +86,12 @@ def in_jax(x, y):
         return jnp.square(prediction - label).mean(), (jnp.stack(state), prediction)
 
     def update(carry, given):
-        weights, moments, states = carry
-        gradients, (state, prediction) = jax.grad(loss, has_aux=True)(weights, states[0], *given)
-        changes, moments = adam.update(gradients, moments)
-        return (optax.apply_updates(weights, changes), moments, jnp.concatenate([states[1:], state[None]])), prediction
+        learnt, states = carry
+        gradients, (state, prediction) = jax.grad(loss, has_aux=True)(learnt[0], states[0], *given)
+        return (adam(learnt, gradients, 1e-3), jnp.concatenate([states[1:], state[None]])), prediction
 
     whole = jax.jit(lambda carry, given: jax.lax.scan(update, carry, given))
-    carry = weights, adam.init(weights), jnp.zeros((WINDOW, 2, UNITS))
+    carry = adam_state(weights), jnp.zeros((WINDOW, 2, UNITS))
     given = jnp.asarray(x[1:, 0].unfold(0, WINDOW, 1).mT.numpy()), jnp.asarray(y[WINDOW:, 0].numpy())
     return lambda: jax.block_until_ready(whole(carry, given))
 
@@ -113,7 +111,7 @@ def speed():
     name = "`nn.LSTM` re-run per window"
     yield speedup(f"`OnlineLearner.learn`, {WORK}", whole / many, peer, name)
     yield speedup(f"`OnlineLearner.predict` and `update`, one step a call, {WORK}", single / few, peer, name)
-    if importlib.util.find_spec("jax") and importlib.util.find_spec("optax"):
+    if importlib.util.find_spec("jax"):
         whole, peer = in_turn(lambda: learner.learn(x, y), in_jax(*stream(many + WINDOW)), seconds=2)
         yield speedup(f"`OnlineLearner.learn`, {WORK}", whole / many, peer / many, "JAX, all under `jit`")
 

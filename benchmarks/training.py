@@ -8,7 +8,7 @@ import warnings
 
 import torch
 from harness import in_turn, show, speedup
-from models import MODELS
+from models import MODELS, WorldModel
 
 import throughtime as tt
 
@@ -25,8 +25,9 @@ def updating(model, batch):
 
     def update():
         optimizer.zero_grad()
-        model(*batch).backward()
+        (loss := model(*batch)).backward()
         optimizer.step()
+        return loss.detach()
 
     return update
 
@@ -43,11 +44,18 @@ def rivals(kind, batch):
     return found
 
 
+def check(kind, contenders):
+    """All must give the same losses in their first two updates. The world model's depend a little on its samples."""
+    losses = torch.tensor([[update().item() for _ in range(2)] for update in contenders])
+    torch.testing.assert_close(losses, losses[0].expand_as(losses), rtol=0.02 if kind is WorldModel else 1e-3, atol=0)
+
+
 def rows(names):
     for kind in (each for each in MODELS if not names or each.__name__ in names):
         batch = kind.batch()
         others = {} if names else rivals(kind, batch)
         pair = updating(tt.compile(new(kind)), batch), updating(new(kind), batch)
+        check(kind, [*pair, *others.values()])
         own, plain, *times = in_turn(*pair, *others.values(), seconds=3)
         row = speedup(kind.label, own, plain, "plain PyTorch")
         gains = ", ".join(f"{name} {plain / time:.1f}×" for name, time in zip(others, times, strict=True))
