@@ -135,6 +135,27 @@ def test_operations_on_the_memory_of_a_tensor_are_right(formula):
     agrees(formula, batch=1, window=tt.Sliding(5))
 
 
+def largest(x):
+    return torch.full(x.shape[1:], 2**64 - 1, dtype=torch.uint64)
+
+
+@pytest.mark.filterwarnings("ignore:A Cell with compile=True runs as written")
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, h: h * torch.hash_tensor(x.detach(), 1, keepdim=True).to(h.dtype) / 2.0**64,
+        lambda x, h: h * (x * 9).long().to(torch.uint64).to(h.dtype) / 2.0**64,
+        lambda x, h: h * (x.detach().sigmoid() * 2.0**64).to(torch.uint64) / 2.0**64,
+        lambda x, h: h * largest(x) / 2.0**64,
+        lambda x, h: h * (x * 9).long().to(torch.uint32).to(h.dtype) / 2.0**32,
+        lambda x, h: h * x.detach().to(torch.float8_e4m3fn).to(h.dtype),
+    ],
+    ids=["hash", "from int64", "from floats", "constant", "uint32", "float8"],
+)
+def test_dtypes_that_no_kernel_holds_keep_their_values(formula):
+    agrees(formula, window=tt.Sliding(5))
+
+
 class Spike(torch.autograd.Function):
     """Its backward pass makes tensors of Python numbers."""
 

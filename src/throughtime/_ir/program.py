@@ -173,6 +173,11 @@ class Program:
         """Whether a node is an operand that only a call takes, as it is."""
         return self.nodes[index].op == "operand" and self.operands[self.nodes[index].detail].kind == "argument"
 
+    def is_shared(self, index: int) -> bool:
+        """Whether a node is an operand that all rows share, or a view of one."""
+        op, args, _, _, detail = self.nodes[index]
+        return self.is_shared(args[0]) if op == "view" else op == "operand" and self.operands[detail].kind == "shared"
+
     def side_by_side(self, ends: Sequence[int]) -> list[tuple[int, int]]:
         """Each of these nodes with its first column."""
         return [(index, sum(map(self.width, ends[:position]))) for position, index in enumerate(ends)]

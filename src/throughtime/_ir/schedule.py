@@ -141,11 +141,14 @@ def _saved(program: Program, ends: Collection[int]) -> tuple[int, ...]:
 
 def _deferred(program: Program, varying: set[int], summed: list[int]) -> set[int]:
     nodes = program.nodes
-    in_loop, found = set(needed_for(nodes, [*program.dstate, *summed])), set[int]()
+    in_loop, found, terms = set(needed_for(nodes, [*program.dstate, *summed])), set[int](), set[int]()
     for index in reversed(needed_for(nodes, program.dx)):
         node = nodes[index]
         linear = node.op in ("product", "add", *REARRANGING) and all(arg in varying for arg in node.args)
-        if linear and index not in in_loop:
+        if node.op == "sum" and index in varying and nodes[node.args[0]].op == "mul":  # a product, written out
+            linear = any(map(program.is_shared, nodes[node.args[0]].args))
+            terms.update(node.args if linear else ())
+        if (linear or index in terms) and index not in in_loop:
             found.add(index)
         else:
             in_loop.update(node.args)

@@ -28,11 +28,12 @@ from .checks import Checks
 from .lowering.step import Request, lower
 from .lowering.symbols import Mixing
 from .packing import Packing
-from .program import Target
+from .program import MAPS, Target
 from .starts import Starts, shapes_of
 
 ALL, SOME = 1, 2  # a start flag: every layer starts, or only those that had no state
 _MOST_LAYOUTS = 8  # choices of batch axes that are tried for a state
+_NARROW, _MANY_ROWS = 2, 8  # the mean size of a row's values up to which, and the batch from which, rows fill vectors
 
 
 class Variant(NamedTuple):
@@ -135,11 +136,13 @@ def _compiled(
         try:
             _check_axes(recording, x_t, y_t, axes, batch)
             binding, dims = _lowered(recording, checks, request, layouts[:1] if variant.all_states else layouts)
-            whole = False
+            whole = not variant.declared_axes and _is_narrow(binding)
         except Mixing:
             if variant.declared_axes:
                 raise
-            binding, dims, whole = lower(recording, checks, request), layouts[0], True
+            whole = True
+        if whole:
+            binding, dims = lower(recording, checks, request), layouts[0]
         operands = rerun.positions(source.operands(), [recording.roots[root].tensor for root in binding.outside])
         probes = torch.empty(binding.batch, len(checks.probes), dtype=binding.dtype, device="meta")
         return CompiledStep(
@@ -271,6 +274,14 @@ def _lowered(
         except Mixing as error:
             errors.append(error)
     raise errors[0]
+
+
+def _is_narrow(binding: Binding) -> bool:
+    """Whether a row is too short to fill the CPU's vectors. With the batch as one row, they go across the rows."""
+    program = binding.schedule.program
+    sizes = [node.size for node in program.nodes if node.op in MAPS]
+    plain = not program.calls and all(node.op not in ("product", "take") for node in program.nodes)
+    return binding.target == "cpu" and binding.batch >= _MANY_ROWS and plain and sum(sizes) <= _NARROW * len(sizes)
 
 
 def _reads_weights(recording: Recording) -> bool:

@@ -25,6 +25,7 @@ _CHAINS = 8  # independent sums that keep a core's multipliers busy
 # The narrow columns of a large matrix compete for a few sets of the cache, so such a matrix is taken in bands of rows.
 _WHOLE, _BAND = 2**15, 64  # floats in the largest matrix that is taken whole, and rows in a band
 _PACKED_BAND = 2**12 // PANEL  # rows of a packed panel that stay in the first cache while the tiles pass over them
+_LINE = 16  # floats in a cache line
 
 _INT = types.int64
 
@@ -55,6 +56,12 @@ def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
 
 class _LoopName(ir.MDValue):
     __hash__ = object.__hash__
+
+
+def _prefetch(builder: Any, at: Any, locality: int) -> None:
+    """Into the first cache with a `locality` of 3, and into the second with 2."""
+    line = builder.bitcast(at, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(locality), I32(1))
 
 
 def _sums(builder: Any, kind: Any, count: int) -> list[Any]:
@@ -101,11 +108,13 @@ def _emit_tile(builder: Any, args: Any, first: Any, height: int, offsets: list[A
         for i, j in cells if height > len(offsets) else sorted(cells, key=lambda cell: cell[1]):
             builder.store(_fma(builder, left(i), right(j), builder.load(sums[i, j])), sums[i, j])
 
+    for i, j in cells:
+        if j * lanes % _LINE == 0:
+            _prefetch(builder, _at(builder, out, (first, out_row), (i, out_row), (offsets[j], 1)), 3)
     whole, sums = builder.sub(depth, builder.urem(depth, I64(ways))), partial[0]
     with _loop(builder, I64(0), whole, ways) as k:
         turn = builder.add(builder.mul(first, depth), builder.mul(k, I64(height)))
-        line = _at(builder, builder.bitcast(ahead, cgutils.voidptr_t), (turn, pace))
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+        _prefetch(builder, _at(builder, builder.bitcast(ahead, cgutils.voidptr_t), (turn, pace)), 2)
         for way, own in enumerate(partial):
             accumulate(own, builder.add(k, I64(way)))
     if ways > 1:
@@ -204,6 +213,9 @@ def fetching_product(
     band = _BAND if b_column == 1 and depth * b_step > _WHOLE else max(depth, 1)
     if b_column != 1 and depth > 2 * _PACKED_BAND and rows > _WIDEST:
         band = _PACKED_BAND
+    streams = b_column != 1 and not wanted and rows > _WIDEST  # then each panel fetches the next instead
+    if streams:
+        pace = (4 * PANEL + rows - 1) // rows
     k = 0
     while k == 0 or k < depth:
         j, part, a_part = 0, min(band, depth - k), a + k * a_step
@@ -212,7 +224,10 @@ def fetching_product(
             count = min(left, PANEL)
             if b_column == 1 and PANEL < left < PANEL + LANES:  # leave a whole vector
                 count = PANEL - LANES
-            factors = a_part, a_row, a_step, b + (k * b_step + j * b_column), b_step
+            panel = b + (k * b_step + j * b_column)
+            if streams:
+                ahead = panel + PANEL * b_column
+            factors = a_part, a_row, a_step, panel, b_step
             _panel((out + j, out_row, base + j, base_row, *factors, ahead, pace, rows, count, part))
             ahead += rows * part * pace >> 2
             j += count

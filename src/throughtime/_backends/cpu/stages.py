@@ -294,15 +294,12 @@ class Layout:
         given = {"dy": self.dy_at, "dstate": self.dstate_at}
         backward.places |= {i: Place("frame", given[n.op] + n.detail) for i, n in enumerate(nodes) if n.op in given}
         direct = [i for i, each in enumerate(sums) if each.kind in ("total", "rows")]
-        waiting = {index for index in schedule.gathered if nodes[index].op != "literal"}
+        waiting = {index for index in schedule.gathered if index in program.dx or not program.is_shared(index)}
+        waiting = {index for index in waiting if nodes[index].op != "literal"}
         waiting |= {arg for i, each in enumerate(sums) if i not in direct for arg in each.args}
         waiting = {index for index in waiting if not program.is_argument(index)}
         deferred.places = {index: deferred.frame.take(program.width(index)) for index in sorted(waiting)}
-        extras, later = list[Job](), list[Job]()
-        for i in direct:  # a total of what waits anyway, such as a bias's gradient, is made after the lanes are summed
-            (arg,) = sums[i].args
-            waits = sums[i].kind == "total" and arg in schedule.varying and deferred.place_of(arg) is not None
-            (later if waits else extras).append(Job("add", arg, self.sums[i]))
+        extras = [Job("add", sums[i].args[0], self.sums[i]) for i in direct]
         for index, place in deferred.places.items():
             extras.append(Job("lanes" if index in schedule.varying else "once", index, Place("pending", place.at)))
         order = needed_for(nodes, [*program.dstate, *(job.node for job in extras)], backward.places)
@@ -312,6 +309,5 @@ class Layout:
             for i, each in enumerate(sums)
             if each.kind == "call"
         ]
-        self.settling = [Code(Merged(nodes, deferred.places, later), 0)] if later else []
-        self.settling += [calls] if calls else []
-        (self.dx_at,) = deferred.lay_out(sorted(schedule.deferred), [program.dx], {})
+        self.settling = [calls] if calls else []
+        (self.dx_at,) = deferred.lay_out(needed_for(nodes, program.dx, deferred.places), [program.dx], {})

@@ -80,7 +80,8 @@ def _with_matrix(a: Symbol, b: Symbol, ref: Ref) -> Symbol:
         raise Mixing
     if _is_left_to_torch(depth * width, vectors, a):
         raise NoFormula
-    if builder.target == "cpu" and min(depth, width) <= _THIN:
+    scattered = width > _THIN**2 and ref.stride[1] > 2  # a product packs such columns side by side
+    if builder.target == "cpu" and min(depth, width) <= _THIN and not scattered:
         return (a.unsqueeze(-1) * b.unsqueeze(0)).sum(1)
     # ``cat([x, h]) @ W`` is split in two, as the part of x can be done for many steps at once. So is its gradient.
     if builder.boundary is None and (cut := _cut_of(a)):

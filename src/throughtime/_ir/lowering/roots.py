@@ -6,7 +6,7 @@ from ..._record.recording import Given, Recording, Ref, Unsupported
 from ..strides import is_dense
 from .builder import Builder
 from .moves import overwritten
-from .symbols import Symbol, stack
+from .symbols import HELD, Symbol, stack
 
 
 class Roots:
@@ -28,7 +28,7 @@ class Roots:
             if real.dtype is not root.dtype or real.offset < 0 or real.offset + real.span > root.span:
                 raise Unsupported("it views a tensor as another dtype, or past its end")
             found = self.contents[ref.root].viewed(real.shape, real.stride, real.offset)
-        elif ref.root in self.fills and real.dtype is root.dtype:
+        elif ref.root in self.fills and real.dtype is root.dtype and real.dtype in HELD:
             self.operands.add(ref.root)
             found = Symbol.number(self.builder, self.fills[ref.root], real.dtype).broadcast(real.shape)
         else:

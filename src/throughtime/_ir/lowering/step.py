@@ -27,7 +27,7 @@ from .fusing import fused
 from .pairs import Pair
 from .roots import Roots
 from .summing import Wait, waits_of
-from .symbols import HALVES, InSum, Mixing, NoFormula, Reduction, Symbol, cat, row_shape
+from .symbols import HALVES, HELD, InSum, Mixing, NoFormula, Reduction, Symbol, cat, row_shape
 
 _PRODUCTS = {"mm", "bmm", "mv", "convolution_backward"}
 _ASSERTIONS = {"linalg_check_errors": "ne", "assert_async": "eq"}  # how their argument compares with 0 if they raise
@@ -64,6 +64,8 @@ class _Lowering:
         self.gradients = recording.derived(ref.root for ref in recording.cotangents if ref)
         self.drawn = [ref.root for op in recording.ops if op.draws for ref in op.results]
         dtypes = {recording.roots[root].ref.as_real().dtype for root in recording.derived([*self.given, *self.drawn])}
+        if odd := dtypes - HELD:
+            raise Unsupported(f"it computes with {min(map(str, odd))}")
         real = functools.reduce(
             torch.promote_types, [each for each in dtypes if each.is_floating_point] or [torch.float32]
         )

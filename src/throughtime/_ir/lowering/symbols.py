@@ -21,6 +21,9 @@ from .builder import Builder
 
 ROW = 1 << 48
 HALVES = (torch.float16, torch.bfloat16)
+# The dtypes whose every value a program's floats or its int64 can hold, and to which it can round.
+HELD = {torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.int8, torch.int16, torch.int32, torch.int64}
+HELD |= {*HALVES, torch.float32, torch.float64}
 
 
 class Mixing(Unsupported):

@@ -23,7 +23,7 @@ from .plan import (
     run_stages,
 )
 
-_STRIP = 48  # rows of a large sum that are made together, so that it is gone through in the order of its memory
+_STRIP = 96  # rows of a large sum that are made together, so that it is gone through in the order of its memory
 _MANY = 64  # rows × steps, from which it pays to make a sum transposed and turn it at the end
 
 
