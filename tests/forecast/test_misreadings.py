@@ -553,3 +553,81 @@ def test_a_time_of_day_of_six_digits(read, name, step):
     times = pd.date_range("2024-01-01 23:00", periods=120, freq=step)
     table = read({"Date": times.strftime("%Y%m%d"), name: times.strftime("%H%M%S"), "x": VALUES})
     assert (table.names, list(table.times)) == (["x"], list(times))
+
+
+def across(names, values=VALUES):
+    """A table with a row for each year from 2000, and these columns."""
+    return lines(["Year", *names], *([2000 + n, *row] for n, row in enumerate(values.reshape(-1, len(names)))))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["Q1", "Q2", "Q3", "Q4"], ["1st Qtr", "2nd Qtr", "3rd Qtr", "4th Qtr"], [f"M{n:02}" for n in range(1, 13)]],
+)
+def test_columns_of_the_parts_of_a_year_are_one_series(read, names):
+    table = read(across(names))
+    assert table.values.ravel().tolist() == VALUES.tolist()
+    assert list(table.times) == list(pd.date_range("2000", periods=120, freq=f"{12 // len(names)}MS"))
+
+
+@pytest.mark.parametrize(
+    ("names", "values"),
+    [
+        (["Q1", "Q2", "Q3", "Q4"], np.sort(VALUES.reshape(-1, 4))),
+        (["T1", "T2", "T3", "T4"], VALUES),
+        (["H1", "H2"], VALUES),
+    ],
+)
+def test_numbered_columns_that_may_be_series_stop_the_run(read, names, values):
+    with pytest.raises(InputError, match=f"'{names[0]}' to '{names[-1]}'.*--series=none.*--target"):
+        read(across(names, values))
+    table = read(across(names, values), series=["none"])
+    assert (table.values.ravel().tolist(), following(table)[4:]) == (values.ravel().tolist(), "-01-01")
+    assert read(across(names, values), *names).values.tolist() == values.reshape(-1, len(names)).tolist()
+
+
+def test_columns_of_the_days_of_a_month(read):
+    grid = pd.Series(VALUES, [DAYS.year.rename("Year"), DAYS.month.rename("Month"), DAYS.day]).unstack()
+    table = read(grid.to_csv())
+    assert (table.values.ravel().tolist(), list(table.times)) == (VALUES.tolist(), list(DAYS))
+
+
+@pytest.mark.parametrize(("winter", "summer"), [("EST", "EDT"), ("CET", "CEST"), ("GMT", "BST"), ("MEZ", "MESZ")])
+@pytest.mark.parametrize("spring", [False, True])
+def test_the_name_of_a_zone_says_when_the_clocks_changed(read, winter, summer, spring):
+    hours, ahead = pd.date_range("2024-03-08", periods=120, freq="h"), (np.arange(120) >= 50) == spring
+    clocks = hours + pd.to_timedelta(ahead.astype(int), "h")
+    table = read(newest_first([f"{t:%F %R} {summer if on else winter}" for t, on in zip(clocks, ahead, strict=True)]))
+    assert (table.values[:, 0].tolist(), table.times[-1]) == (VALUES.tolist(), clocks[-1])
+
+
+def test_times_in_several_zones_stop_the_run_until_the_order_is_given(read):
+    hours = pd.date_range("2024-01-08", periods=120, freq="h")
+    columns = {"when": [f"{t:%F %R} {'PST' if n < 60 else 'EST'}" for n, t in enumerate(hours)], "x": VALUES}
+    with pytest.raises(InputError, match=r"line 62, column 'when'.*another time zone.*--order"):
+        read(columns)
+    assert read(columns, order="oldest-first").values[:, 0].tolist() == VALUES.tolist()
+
+
+@pytest.mark.parametrize("cooling", [np.arange(200, 80, -1), (200 - VALUES.cumsum() / 10).round(1)])
+def test_a_column_named_t_may_be_a_temperature(read, cooling):
+    columns = {"T": cooling, "x": VALUES}
+    with pytest.raises(InputError, match=r"'T' may be the time.*--time.*--order"):
+        read(columns)
+    assert read(columns, time=["T"]).time_name == "T"
+    for table in (
+        read(columns, order="oldest-first"),
+        read(columns | {"date": DAYS}),
+        read(columns | {"t": range(120)}),
+    ):
+        assert (table.names, table.values[:, 0].tolist()) == (["T", "x"], cooling.tolist())
+    assert read({"T": range(5, 605, 5), "x": VALUES}).time_name == "T"
+
+
+@pytest.mark.parametrize("name", ["T_air", "co2_t", "AT&T"])
+def test_a_name_with_the_letter_t_in_it_is_no_time(read, name):
+    assert read({"x": VALUES, name: VALUES.cumsum().round(1)}).names == ["x", name]
+
+
+def test_a_temperature_in_kelvin_is_not_in_thousands(read):
+    assert read({"date": DAYS, "Temp": [f"{x}K" for x in VALUES]}).values[:, 0].tolist() == VALUES.tolist()

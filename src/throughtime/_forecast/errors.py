@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 COUNT_ROWS = "pass --order oldest-first or --order newest-first to count each row as one step"
+ODD_ONE = "is not a date like the others; correct it, or keep only one kind of period"
 
 
 class InputError(ValueError):

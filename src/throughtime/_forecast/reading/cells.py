@@ -63,7 +63,8 @@ def normalize(cell: str) -> str:
         cell = re.sub(r"\d", lambda digit: str(int(digit[0])), re.sub(r"[−–](?=[\d.,])", "-", cell)).strip()
     if cell.endswith(("AM", "PM")):
         cell = re.sub(r"(?<![\d:.])(\d\d?) ?(?=[AP]M$)", r"\1:00 ", cell)
-    return re.sub(rf"^'|(?<=[\d%]) ?(?:{FLAG})$", "", cell)  # ' is a spreadsheet's mark for a number stored as text
+    # ' is a spreadsheet's mark for a number stored as text. After a time, EST is a zone and not an estimate.
+    return re.sub(rf"^'|(?<=[\d%])(?!(?<=:\d\d) EST) ?(?:{FLAG})$", "", cell)
 
 
 def normalize_column(column: pd.Series) -> pd.Series:

@@ -6,9 +6,10 @@ import re
 import numpy as np
 import pandas as pd
 
+from ..errors import COUNT_ROWS, ODD_ONE
 from .cells import CLOCK, DATE, name_words, normalize, normalize_column, refuse_cells, sample, to_float
 from .months import months_named
-from .periods import ODD_ONE, with_century
+from .periods import with_century
 
 DATE_WORD = r"\w*date|dte\w*|datum|fecha|day|month|week|p[eé]riod[eo]?|yyyymm\w*|ds|dt|date\W?time|time\W?stamp"
 # The formats of a date's numbers, by the value of --dates. A month that is named comes first, after an "m".
@@ -20,7 +21,7 @@ _FORMATS = {
 }
 _TIME_OF_DAY = (
     rf"(?i)(?:[T:_]|\b){CLOCK.pattern} ?(?:UTC|GMT)?(?P<zone>Z|(?P<sign>[-+])(?P<h>[01]\d|2[0-4]):?(?P<m>[0-5]\d)?\b)?"
-    r" ?(?:UTC|[A-Z]{2,4}T\b|\(.*\))?"
+    r" ?(?:UTC|(?P<name>(?-i:[A-Z]{2,4}T|MES?Z|MS[KD]))\b|\(.*\))?"
 )
 _END_OF_SPAN = r"( - | to )\d+[-/.].*|/\d{4}-\d\d-.*"  # a span counts from its start
 # After a date, a time may be written without colons: 20240131T1830, 31.01.2024 18.30, 2024-01-31_18-30-00.
@@ -39,16 +40,21 @@ def read_dates(column: pd.Series, order: str | None) -> pd.DatetimeIndex | None:
     """Return the column's timestamps, or None if most of its cells are in no known format. `order` is --dates."""
     text = normalize_column(column).str.replace(_END_OF_SPAN, "", regex=True)
     text = text.str.replace(_BARE_TIME, r"\1 \2:\3:\4", regex=True).str.replace("::", ":00")
-    clocks, offsets = _read_clocks(text)
-    local = _read_days(column, text.str.replace(_TIME_OF_DAY, " ", regex=True), clocks, order)
-    if local is None or offsets is None:
-        return local
+    clocks, given, names = _read_clocks(text)
+    if (local := _read_days(column, text.str.replace(_TIME_OF_DAY, " ", regex=True), clocks, order)) is None:
+        return None
+    zones = names.str.replace("^BST$|[SD]?[TZK]$", "", regex=True)  # EST and EDT are one zone, as are GMT and BST
+    fault = f"is in another time zone than the cells above it; write offsets such as +01:00, or {COUNT_ROWS}"
+    refuse_cells(column, (zones != zones.iloc[0]) & (given is None), fault)
+    summer = names.str.fullmatch("(?:.*DT|[CEMW]ES[TZ]|BST|MSD)").to_numpy(bool)
+    offsets = as_timedelta(3600 * summer) if given is None else given
     utc = local - offsets
     # When the offset changes, daily rows keep their local time of day, but hourly rows keep their step in UTC.
     # Use whichever of the two clocks makes the rows more regular.
     if len(np.unique(clocks)) < (utc - utc.normalize()).nunique() or (offsets.any() and not clocks.any()):
         return local
-    return utc.tz_localize("UTC").tz_convert(datetime.timezone(offsets[utc.argmax()].item()))
+    last = offsets[utc.argmax()]
+    return utc + last if given is None else utc.tz_localize("UTC").tz_convert(datetime.timezone(last.item()))
 
 
 def hours_of_day(column: pd.Series) -> np.ndarray | None:
@@ -60,8 +66,8 @@ def hours_of_day(column: pd.Series) -> np.ndarray | None:
     return _read_clocks(text)[0] / np.timedelta64(1, "h") if clocks else None
 
 
-def _read_clocks(text: pd.Series) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return each cell's time of day, and its offset from UTC.
+def _read_clocks(text: pd.Series) -> tuple[np.ndarray, np.ndarray | None, pd.Series]:
+    """Return each cell's time of day and its offset from UTC, and the name of its zone.
 
     The time of day is zero for a cell that has none, and its hour may be 24. The offsets are None if no cell has one.
     """
@@ -71,7 +77,8 @@ def _read_clocks(text: pd.Series) -> tuple[np.ndarray, np.ndarray | None]:
     clocks, offsets = 3600 * hour + 60 * minute + second, (3600 * h + 60 * m) * np.where(found["sign"] == "-", -1, 1)
     # What looks like an offset may be the end of a span, as in 10:00-11:00.
     spans = offsets.nunique() > 2 and ((clocks + offsets) % 86_400).nunique() == 1
-    return as_timedelta(clocks), None if spans or (found["zone"] == "").all() else as_timedelta(offsets)
+    given = None if spans or (found["zone"] == "").all() else as_timedelta(offsets)
+    return as_timedelta(clocks), given, found["name"].where(found["hour"] != "").ffill().bfill().fillna("")
 
 
 def _read_days(column: pd.Series, text: pd.Series, clocks: np.ndarray, order: str | None) -> pd.DatetimeIndex | None:

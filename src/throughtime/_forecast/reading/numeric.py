@@ -85,7 +85,8 @@ def _parse(column: pd.Series, text: pd.Series, mark: str) -> pd.Series:
     refuse_cells(column, misspelled, f"is not a number with {mark!r} as decimal mark; correct it")
     powers = units.str.strip().str.lower().map(_POWERS).astype(object).dropna()
     if powers.nunique() == 1:  # 5m and 300 K are lengths and temperatures, unless the column has other multiples too
-        powers = powers[~units[powers.index].str.fullmatch("m| .*")]
+        kelvin = re.search(r"(?i)^t\b|(?<![a-z])temp|kelvin", str(column.name))
+        powers = powers[~units[powers.index].str.fullmatch("(?:[mK]| .*)" if kelvin else "(?:m| .*)")]
     if (currencies := text.str.extract("(?P<sign>[$€£¥₹])")["sign"].dropna()).nunique() > 1:
         refuse_cells(column, currencies != currencies.iloc[0], "is in another currency than the cells above it")
     if (units := units.str.strip(" $€£¥₹").mask(multiple := units.index.isin(powers.index), "")).nunique() > 1:

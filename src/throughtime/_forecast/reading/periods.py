@@ -6,12 +6,11 @@ from statistics import mode
 import numpy as np
 import pandas as pd
 
-from ..errors import COUNT_ROWS, InputError, quote
+from ..errors import COUNT_ROWS, ODD_ONE, InputError, quote
 from .cells import KEY_NAME, YEAR, name_words, normalize, refuse_cells, sample
 from .months import months_named
 
 GROUPED_YEAR = r"^([12])[.,](\d{3})$"  # 2,016
-ODD_ONE = "is not a date like the others; correct it, or keep only one kind of period"
 PER_YEAR = {"month": 12, "doy": 366, "week": 53, "quarter": 4}
 USUAL_PARTS = (2, 3, 4, 6, 12, 13, 52, 53, 365, 366)  # of a year
 _UNIT_OF = {"q": "quarter", "m": "month", "month": "month", "w": "week"}  # KW may be a week or a quarter

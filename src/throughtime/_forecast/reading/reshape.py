@@ -16,6 +16,13 @@ from .time_columns import units_named
 _YEAR = re.compile(rf"(?:[A-Z]{{1,2}} ?)?({YEAR})(?: \[YR\d+\]|[-/](?!0\d|1[0-2])\d+|\W*[*(].*)?")
 _PACKED_DATE = re.compile(rf"{YEAR}(0[1-9]|1[0-2])([0-3]\d)?")  # 202401 or 20240131
 _HOUR = re.compile(rf"(?:h|he|hr|hour)[ _]?(\d\d?)|({CLOCK.pattern})", re.IGNORECASE)
+_PARTS = {  # for columns that are numbered from 1: the letters beside the number, and how many columns there are
+    "month": ("m|month", (12,)),
+    "quarter": ("q|qtr|quarter|quartal|k|t|trim", (4,)),
+    "half": ("h|half|s|sem", (2,)),
+    "week": ("w|wk|week|kw", (52, 53)),
+    "day": ("d|day", (31,)),
+}
 _TOTAL = r"((.* )?((sub)?totals?|sum|summe|gesamt|mean|average|avg|annual)\b.*|(\d{4}\W?)?m13)"
 
 
@@ -29,8 +36,11 @@ def periods_in_header(names: list[str]) -> tuple[str, dict[str, str]]:
         return "hour", hours
     if len(packed := [name for name in names if _PACKED_DATE.fullmatch(name)]) >= enough:
         return "date", {name: name for name in packed}
-    if [name.lstrip("0") for name in names if name.isdigit()] == [str(month) for month in range(1, 13)]:
-        return "month", {name: name for name in names if name.isdigit()}
+    for unit, (letters, counts) in _PARTS.items():
+        form = re.compile(rf"(?:{letters})?[\W_]*0?(\d\d?)(?:st|nd|rd|th)?\W*(?:{letters})?\.?", re.IGNORECASE)
+        parts = {name: match[1] for name in names if (match := form.fullmatch(name))}
+        if len(parts) in counts and sorted(map(int, parts.values())) == [*range(1, len(parts) + 1)]:
+            return unit, parts
     dates = [name for name in names if re.search(r"\d", name)]
     if len(dates) >= enough and holds_dates(pd.Series(dates)):
         named = zip(dates, months_named(dates), strict=True)
@@ -40,18 +50,24 @@ def periods_in_header(names: list[str]) -> tuple[str, dict[str, str]]:
     return ("month", {word: word for word in months.values()}) if len(months) == 12 else ("", {})
 
 
-def wide_to_long(frame: pd.DataFrame, targets: list[str], notes: list[str], *, backwards: bool) -> pd.DataFrame:
-    """Turn a table with a column for each period into a long one, unless one of those columns is among `targets`."""
+def wide_to_long(frame: pd.DataFrame, targets: list[str], notes: list[str], backwards: bool, one: bool) -> pd.DataFrame:
+    """Make a table with a column for each period long, unless one is among `targets`. `one` is --series=none."""
     unit, periods = periods_in_header(list(frame.columns))
     others = [name for name in frame.columns if unit and name not in periods]
     times = {name: ["date"] if holds_dates(frame[name]) else units_named(name) for name in others}
     units = {found for units in times.values() for found in units}
-    # Columns of months need a year in each row, and columns of hours need a day. Years and dates need nothing.
-    divided = {"month": {"year"}, "hour": {"date", "day"}}.get(unit)
-    fits = units & divided if divided else unit and not units & {"year", "date"}
+    # Columns of hours need a day in each row, those of days a month, and others a year. Years and dates need nothing.
+    divided = {"hour": {"date", "day"}, "day": {"month", "date"}, "year": set(), "date": set()}.get(unit, {"year"})
+    fits = units & divided if divided else not units & {"year", "date"}
     if not fits or set(map(str.casefold, targets)) & set(map(str.casefold, periods)):
         return frame
-    notes.append(f"The columns {quote(next(iter(periods)))} to {quote(list(periods)[-1])} were read as times.")
+    first, *_, last = periods
+    if unit in ("quarter", "half") and not one:  # T1 to T4 may be sensors, and Q1 to Q4 quartiles if they are sorted
+        steps = frame[list(periods)].replace(",", ".", regex=True).apply(pd.to_numeric, errors="coerce").diff(axis=1)
+        if "q" not in first.lower() or not steps.max(axis=None) > 0 > steps.min(axis=None):
+            fix = "pass --series=none if they are, or else name them with --target"
+            raise InputError(f"the columns {quote(first)} to {quote(last)} may be the parts of each year; {fix}")
+    notes.append(f"The columns {quote(first)} to {quote(last)} were read as times.")
     # Drop other numeric columns, such as a yearly mean beside the months.
     kept = [n for n in others if times[n] or KEY_NAME.fullmatch(name_words(n)) or not any(map(is_value, frame[n]))]
     for before, name in pairwise(frame.columns):

@@ -56,7 +56,7 @@ def read_table(
     """
     notes: list[str] = []
     frame, headings, separator = read_cells(path, encoding, sheet, notes)
-    frame = without_totals(wide_to_long(frame, list(targets), notes, backwards=order == "newest-first"), notes)
+    frame = without_totals(wide_to_long(frame, list(targets), notes, order == "newest-first", "none" in series), notes)
     time = [column_named(frame.columns, name) for name in dict.fromkeys(time)]
     keys = [column_named(frame.columns, name) for name in dict.fromkeys(series) if name != "none"]
     numbers, faults = read_numbers(frame, separator, decimal, missing)

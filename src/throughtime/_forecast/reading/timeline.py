@@ -7,23 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..errors import COUNT_ROWS, InputError, listed, quote
+from ..errors import COUNT_ROWS, ODD_ONE, InputError, listed, quote
 from .cells import KEY_NAME, SURE_TIME_NAME, YEAR, is_value, name_words, normalize_column, refuse_cells
 from .dates import DATE_WORD, dates_from_numbers, holds_dates, hours_of_day, read_dates
-from .periods import (
-    ODD_ONE,
-    PER_YEAR,
-    across_centuries,
-    are_years,
-    is_even,
-    numbered_labels,
-    period_labels,
-    read_periods,
-)
+from .periods import PER_YEAR, across_centuries, are_years, is_even, numbered_labels, period_labels, read_periods
 from .time_columns import combine_parts, find_parts, is_steady, units_named
 
-_TIME_WORD = rf"{DATE_WORD}|t|ts|time|zeit|year|yr|jahr|epoch|unix|elapsed|step|frame|cycle|(second|minute|hour)s?"
-_TIME_NAME = re.compile(rf"(?!.*(\bper |/ ?|\bto\W)({_TIME_WORD}))(.*\W)?({_TIME_WORD})(\W.*)?")  # not "km per day"
+_TIME_WORD = rf"{DATE_WORD}|ts|time|zeit|year|yr|jahr|epoch|unix|elapsed|step|frame|cycle|(second|minute|hour)s?"
+_TIME_NAME = re.compile(rf"t(\Wm?s)?|(?!.*(\bper |/ ?|\bto\W)({_TIME_WORD}))(.*\W)?({_TIME_WORD})(\W.*)?")  # not a rate
 _ROW_NAME = re.compile(r"(row|record|obs|index|idx|id|no|nr|#|unnamed: 0|column 1)\.?(\W(id|no|number))?")
 _AGE_NAME = re.compile(  # Age (yr BP), years_ago, Year BC or Time (Ma), but not a blood pressure or a current in mA
     r"(?i)(?<![a-z])(age|k?y(ea)?r|time|cal|day|week|month|ka).*"
@@ -55,6 +46,12 @@ def find_timeline(
     free = [name for name in counted if units.get(name) != "hour"]  # a time of day starts over each day
     counters = sure + [name for name in free if _counts_time(frame[name], counted[name], numbers, bool(dated or sure))]
     counters += [name for name in free if _AGE_NAME.search(name) and is_steady(counted[name], 0.8) and not dated + sure]
+    for name in [name for name in counters if name_words(name) == "t" and "T" in name]:  # it may be a temperature
+        ticks = is_even(counted[name], 1) and (np.diff(counted[name]) > 0).all()
+        if given or dated or len(counters) > 1 or (ordered and not ticks):
+            counters.remove(name)
+        elif not ticks:
+            raise InputError(f"{quote(name)} may be the time or a measurement; name it with --time, or {COUNT_ROWS}")
     rows = [name for name in numbers if len(numbers) > 1 and _numbers_rows(name, numbers[name])]
     # "hr" may be a heart rate and "second" a rank, so such a name needs values that mostly count one way.
     parts = [str(part.name) for part in find_parts(counted, units).values()]
@@ -133,10 +130,9 @@ def _counts_time(column: pd.Series, values: np.ndarray, numeric: Collection[str]
         return named and steady and even
     if named or are_years(values):
         return steady or complete or (name not in numeric and not named)
-    leading = name not in numeric or (
-        name == next(iter(numeric)) and not _numbers_rows(name, values)
-    )  # or labels, as in d_17
-    return steady and leading and (complete or (name in numeric and is_even(values, 1)))
+    if name not in numeric:  # labels, as in d_17
+        return steady and complete
+    return steady and is_even(values, 1) and name == next(iter(numeric)) and not _numbers_rows(name, values)
 
 
 def _numbers_rows(name: str, values: np.ndarray) -> bool:
@@ -175,12 +171,10 @@ def _date_column(
         refuse_cells(frame[name], pd.Series(stamps.isna()), ODD_ONE)
         # Other dates that are about as fine may be the time too, unless the file is sorted by these.
         rivals = [other for other in frame.columns if 2 * sizes[other] > sizes[name] and holds_dates(frame[other])]
-        twins = any(
-            (frame[other] != frame[name]).any() for other in rivals if other.split(" (")[0] == name.split(" (")[0]
-        )
-        if twins or (len(rivals) > 1 and not is_steady(stamps.factorize(sort=True)[0], 0.9)):
-            raise InputError(
-                f"the time may be in any of {listed(rivals)}; name it with --time, and its values with --target"
-            )
+        twins = [other for other in rivals if other.split(" (")[0] == name.split(" (")[0]]
+        unsorted = len(rivals) > 1 and not is_steady(stamps.factorize(sort=True)[0], 0.9)
+        if unsorted or any((frame[other] != frame[name]).any() for other in twins):
+            fix = "name it with --time, and its values with --target"
+            raise InputError(f"the time may be in any of {listed(rivals)}; {fix}")
         return name, stamps
     return "", None
