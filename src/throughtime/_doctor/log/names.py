@@ -86,17 +86,16 @@ def walk(roots: Iterable[tuple[str, Any]], *, modules: bool = True) -> Iterator[
                 todo.extend((name + suffix, item, depth + 1) for suffix, item in children(value))
 
 
-def visible(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
-    """Everything within reach of some frames' local and global variables."""
-    scopes = [variables(frame) for frame in frames] + [frame.f_globals for frame in frames]
-    roots = [item for scope in scopes for item in list(scope.items()) if not item[0].startswith(("__", ".", "@"))]
-    return walk(roots)
+def in_scopes(scopes: Iterable[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Everything within reach of some tables of variables."""
+    return walk(item for scope in scopes for item in list(scope.items()) if not item[0].startswith(("__", ".", "@")))
 
 
 def in_reach(sites: Sites) -> Iterator[tuple[str, Any]]:
     """Every named object that the user's running frames reach, and then the user's modules that a framework holds."""
-    yield from visible(sites.running()[::-1])
-    for frame in sites.frames(sys._getframe(1)):
+    frames = sites.running()[::-1]
+    yield from in_scopes([*map(variables, frames), *(frame.f_globals for frame in frames)])
+    for frame in sites.frames():
         held = variables(frame).values() if sites.owner(frame) == "other" else ()
         for module in (value for value in held if issubclass(type(value), nn.Module)):
             if (constructor := source.last_line(type(module).__init__)) and sites.owner(constructor.file) == "user":
@@ -105,13 +104,13 @@ def in_reach(sites: Sites) -> Iterator[tuple[str, Any]]:
 
 def running_modules(sites: Sites) -> list[nn.Module]:
     """The modules whose calls are running, innermost first."""
-    calls = (frame for frame in sites.frames(sys._getframe(1)) if frame.f_code.co_name == MODULE_CALL)
+    calls = (frame for frame in sites.frames() if frame.f_code.co_name == MODULE_CALL)
     return [module for frame in calls if isinstance(module := variables(frame).get("self"), nn.Module)]
 
 
-def name_of(value: object, frames: list[FrameType]) -> str | None:
-    """The shortest expression that gives an object in one of some frames."""
-    return next((name for name, found in visible(frames) if found is value), None)
+def name_of(value: object, sites: Sites) -> str | None:
+    """The shortest expression that gives an object in the user's running code."""
+    return next((name for name, found in in_reach(sites) if found is value), None)
 
 
 def operands(frame: FrameType, number: int) -> Iterator[tuple[str, Any]]:

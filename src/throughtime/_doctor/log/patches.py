@@ -49,8 +49,8 @@ class Patches:
     def __init__(self, watcher: Watcher, stack: ExitStack) -> None:
         self.watcher, self.stack = watcher, stack
         self.log, self.tape, self.updates = watcher.log, watcher.log.tape, watcher.updates
+        self._site = self.log.sites.here
         self.thread = threading.get_ident()
-        self.autocasts = 0
         self.hooks: list[Any] = []
         self.batches: WeakTable[tuple[Site, int]] = WeakTable()  # for a loader's iterator, how many batches are left
         self.streams = Streams(self.log)
@@ -82,13 +82,13 @@ class Patches:
         self._after(nn.Module, "train", self._mode)
         self._after(DataLoader, "__init__", self._created)
         self._after(DataLoader, "__iter__", self._epoch)
-        self._after(torch.autocast, "__enter__", self._enter_autocast)
-        self._after(torch.autocast, "__exit__", self._exit_autocast)
+        self._after(torch.autocast, "__enter__", lambda *_: self.tape.autocasts.append(self.tape.mark(self._site())))
+        self._after(torch.autocast, "__exit__", lambda *_: self.tape.autocasts and self.tape.autocasts.pop())
         self.stack.callback(self._stop)
         self.watcher.sync()
 
     def _stop(self) -> None:
-        self.watcher.schedule.stretch, self.watcher.paused = None, True
+        self.log.stretch, self.watcher.paused = None, True
         self.watcher.sync()
         self.streams.left.clear()
 
@@ -107,9 +107,6 @@ class Patches:
             return False
         return threading.get_ident() == self.thread and not getattr(_quiet, "on", False)
 
-    def _site(self) -> Site:
-        return self.log.sites.at(sys._getframe(1))
-
     def _around(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         """Until the stack is closed, call `handler(original, *args, **kwargs)` in place of `owner.name`."""
         own, original = vars(owner).get(name, _ABSENT), inspect.getattr_static(owner, name)
@@ -123,7 +120,7 @@ class Patches:
         setattr(owner, name, staticmethod(wrapper) if static else wrapper)
         self.stack.callback(lambda: delattr(owner, name) if own is _ABSENT else setattr(owner, name, own))
 
-    def _after(self, owner: Any, name: str, listener: Callable[..., None]) -> None:
+    def _after(self, owner: Any, name: str, listener: Callable[..., object]) -> None:
         """Call `listener(result, *args)` after each call of `owner.name`."""
 
         def handler(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -156,13 +153,13 @@ class Patches:
     def _wrapped(self, name: str, result: torch.Tensor, *args: Any) -> None:
         """Record the call of a tensor constructor that `__torch_function__` does not see."""
         recorder, given = self.watcher.recorder, tuple(tensors(args[-1:]))
-        if recorder.schedule.stretch and (call := recorder.begin(torch.clone, name, given, {}, self._site())):
+        if self.log.stretch and (call := recorder.begin(torch.clone, name, given, {}, self._site())):
             recorder.end(call, given, {}, result)
 
     def _mode(self, result: Any, module: nn.Module, *_: Any) -> None:
         weights, site = self.log.weights, self._site()
-        self.log.switched = switched = self.tape.mark(site)
-        weights.switched.set(module, switched)
+        weights.switched.set(module, self.tape.mark(site))
+        self.watcher.recorder.scopes.clear()
         for weight in filter(None, map(weights.table.get, private.parameters_of(module).values())):
             weight.evaluating = not module.training
         if sys._getframe(4).f_code is not inspect.unwrap(nn.Module.train).__code__:  # not for each submodule
@@ -196,7 +193,7 @@ class Patches:
         return original(iterator)
 
     def _stream(self, original: Any, rnn: Stateful, *args: Any, **kwargs: Any) -> Any:
-        if self.watcher.schedule.stretch is None:
+        if self.log.stretch is None:
             self.streams.left.clear()
             return original(rnn, *args, **kwargs)
         step, closure = original.__name__ == "step", self.updates.closure
@@ -206,18 +203,8 @@ class Patches:
         return result
 
     def _assigned(self, result: None, rnn: Stateful, name: str, state: Any) -> None:
-        if name == "state" and rnn.window is not None and self.watcher.schedule.stretch is not None:
+        if name == "state" and rnn.window is not None and self.log.stretch is not None:
             self.streams.assigned(rnn, self._site(), state)
-
-    def _enter_autocast(self, *_: Any) -> None:
-        self.autocasts += 1
-        if self.autocasts == 1:
-            self.tape.autocast = self.tape.mark(self._site())
-
-    def _exit_autocast(self, *_: Any) -> None:
-        self.autocasts = max(self.autocasts - 1, 0)
-        if not self.autocasts:
-            self.tape.autocast = None
 
     def _relocate(
         self, original: Any, message: Any, category: type, filename: str, lineno: int, *rest: Any, **named: Any
@@ -294,7 +281,7 @@ class Patches:
         schedule = self.watcher.schedule
         self.updates.stepping = max(self.updates.stepping - 1, 0)
         if not self.updates.stepping:
-            self.watcher.guarded(self.updates.end, schedule.stretch is not None)
-            if schedule.stretch is not None and not schedule.left:
+            self.watcher.guarded(self.updates.end)
+            if self.log.stretch is not None and not schedule.left:
                 schedule.rest()
             self.watcher.sync()

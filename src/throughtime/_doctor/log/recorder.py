@@ -1,7 +1,6 @@
 """Writes the log: turns the calls and backward passes that the watcher sees into records."""
 
 import math
-import sys
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,14 +9,14 @@ from torch import nn
 
 from ..._torch_private import FOREACH, SET_GRAD_ENABLED
 from . import graphs, names, source
-from .calls import UNSEEN, Call, Scope, Value, ancestors, mask_of, union
+from .calls import UNSEEN, Call, Scope, Value, ancestors, union
 from .functions import DROPOUTS, RECURRENT, name_set
-from .records import Action, Event, Handover, Log, Loop, Pass, Spoiled
+from .records import Action, Handover, Log, Loop, Pass, Spoiled
 from .schedule import Schedule
 from .sites import NOWHERE, Site
 from .tape import Life
-from .tensors import is_plain, span_of, tensors
-from .updates import Updates, norms
+from .tensors import is_plain, norms, span_of, tensors
+from .updates import Updates
 
 _WRITING = name_set("__setitem__ __iand__ __ior__ __ixor__ __ipow__ __idiv__") | {"set data"}
 _NOT_WRITING = name_set("share_memory_ detach_")
@@ -34,7 +33,7 @@ class Backward(NamedTuple):
     roots: list[torch.Tensor]
     given: list[torch.Tensor]
     inputs: list[torch.Tensor]
-    accumulates: bool
+    action: Action
     retained: bool
     create_graph: bool
 
@@ -44,24 +43,12 @@ class Recorder:
 
     def __init__(self, log: Log, limit: int | None) -> None:
         self.log, self.tape = log, log.tape
-        self.schedule, self.updates = Schedule(log), Updates(log, limit, self.event)
+        self.schedule, self.updates = Schedule(log), Updates(log, limit)
         self.saves, self.census = graphs.Saves(log), graphs.Census(log)
         self.failed: tuple[tuple[object, ...], Call | Pass] | None = None  # the latest error's arguments and source
-        self._scopes: dict[Site, tuple[Call, Scope | None]] = {}
+        self.scopes: dict[Site, Scope | None] = {}  # since the last change of a mode
         self._named = self._searches = 0
         self.tape.listener = self._file
-
-    def event(self, action: Action, site: Site, weights: int) -> None:
-        """Log something that happened to gradients. It joins the previous event if only the weights differ."""
-        if (stretch := self.schedule.stretch) is None:
-            return
-        last = stretch.events[-1] if stretch.events else None
-        if last and (last.action, last.site) == (action, site) and action not in ("step", "backward"):
-            last.weights |= weights
-        else:
-            held = self.log.weights.among(weights if action in ("step", "backward") else 0)
-            holding = mask_of(weight for weight in held if weight.grad is not None and norms([weight.grad]) != [0])
-            stretch.events.append(Event(action, site, weights, self.log.iteration, holding))
 
     def begin(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> Call | None:
         """Start the record of a call, or return None if it needs none."""
@@ -84,19 +71,19 @@ class Recorder:
 
     def _set_gradient(self, tensor: torch.Tensor, gradient: torch.Tensor | None, site: Site) -> None:
         if weight := self.log.weights.table.get(tensor):
-            self.event("clear" if gradient is None else "write", site, weight.bit)
+            self.log.note("clear" if gradient is None else "write", site, weight.bit)
             if (value := self.tape.values.get(gradient)) and value.alias and value.alias is not weight:
-                self.event("hand on", site, value.alias.bit)
+                self.log.note("hand on", site, value.alias.bit)
 
     def _clipping(self, name: str, args: tuple[Any, ...], site: Site) -> None:
         """Note what torch's clipping does. People also call it with a huge limit, just to measure the norm."""
         if name not in ("grad", "tensor"):  # it makes up a norm of 0 when it has no gradients
             return
-        frames = (each for each in self.log.sites.frames(sys._getframe()) if "clip_grad" in each.f_code.co_filename)
+        frames = (each for each in self.log.sites.frames() if "clip_grad" in each.f_code.co_filename)
         limits = (found.get("max_norm", found.get("clip_value")) for found in map(names.variables, frames))
         if float(next((limit for limit in limits if limit is not None), math.inf)) < 1e5:
             weight = self.log.weights.table.get(args[0])
-            self.event("clip" if name == "grad" else "empty clip", site, weight.bit if weight else 0)
+            self.log.note("clip" if name == "grad" else "empty clip", site, weight.bit if weight else 0)
 
     def _look_up(self, site: Site) -> None:
         """Fill in what only the site's running frames can tell."""
@@ -123,8 +110,8 @@ class Recorder:
 
     def _file(self, call: Call, life: Life) -> None:
         """Put a finished call into the stretch."""
-        if self.schedule.stretch is not None:
-            self.schedule.stretch.calls.append(call)
+        if self.log.stretch is not None:
+            self.log.stretch.calls.append(call)
             if call.own and not call.outputs[0].pure:
                 self.census.made(call, life)
 
@@ -134,14 +121,16 @@ class Recorder:
             self.tape.note_write(tensor, call)
             self.saves.silent |= bool(graphs.through_data(call))
         if call.name in _MODAL:
-            call.scope = self._scope(call)
+            if call.site not in self.scopes or call.name == "batch_norm":  # a Sequential has one site for all
+                self.scopes[call.site] = self._scope()
+            call.scope = self.scopes[call.site]
         if call.own:
             self.saves.note(call, inputs)
         if call.weights and inputs and not call.inputs[0].learned:
             call.inputs[0].span = span_of(inputs[0])  # what goes into the model is measured exactly
         for value, tensor in zip(call.inputs, inputs, strict=False):
             if value.is_gradient and value.alias and not any(each.is_gradient for each in call.outputs):
-                self.event("read", call.site, value.alias.bit)
+                self.log.note("read", call.site, value.alias.bit)
             elif call.graph and value.graph and value.call.spent:
                 self._hand_over(call, value.call, tensor)
 
@@ -153,7 +142,7 @@ class Recorder:
         elif gradient is not None:
             _forwarded(value)
         elif value.weight and "optimizer.py" in call.site.torch_files:  # zero_grad() finds nothing to clear
-            self.event("clear", call.site, value.weight.bit)
+            self.log.note("clear", call.site, value.weight.bit)
 
     def _write_to_weights(self, call: Call, written: list[torch.Tensor]) -> bool:
         """Log a write to weights or to their gradients, and return whether the call is one."""
@@ -164,26 +153,20 @@ class Recorder:
             if value.is_gradient:
                 zeroes = call.name in ("fill_", "mul_") and call.args[1:] == (0,)
                 action = "clear" if zeroes else _ACTIONS.get(call.name.removeprefix(FOREACH), "write")
-                self.event(action, call.site, value.alias.bit)
+                self.log.note(action, call.site, value.alias.bit)
             else:
                 self.updates.written(value.alias, call)
                 self.tape.note_write(tensor, call)
         return bool(found)
 
-    def _scope(self, call: Call) -> Scope | None:
-        log, known = self.log, self._scopes.get(call.site)
-        if known and known[0] is log.switched and call.name != "batch_norm":  # a Sequential has one site for all
-            return known[1]
-        scope, modules = None, names.running_modules(log.sites)
-        if modules:
-            inner, evaluating = modules[0], not all(module.training for module in modules)
-            block = next((module for module in modules if next(module.parameters(), None) is not None), inner)
-            around = next((module for module in modules[1:2] if isinstance(module, nn.Sequential)), block)
-            weights = tuple(map(log.weights.of, block.parameters()))
-            learning = any(parameter.requires_grad for parameter in around.parameters())
-            scope = Scope(inner.training, log.weights.switched.get(inner) or UNSEEN, evaluating, weights, learning)
-        self._scopes[call.site] = log.switched, scope
-        return scope
+    def _scope(self) -> Scope | None:
+        if not (modules := names.running_modules(self.log.sites)):
+            return None
+        inner, evaluating, known = modules[0], not all(module.training for module in modules), self.log.weights
+        block = next((module for module in modules if next(module.parameters(), None) is not None), inner)
+        around = next((module for module in modules[1:2] if isinstance(module, nn.Sequential)), block)
+        weights, learning = map(known.of, block.parameters()), any(each.requires_grad for each in around.parameters())
+        return Scope(inner.training, known.switched.get(inner) or UNSEEN, evaluating, tuple(weights), learning)
 
     def _hand_over(self, user: Call, old: Call, tensor: torch.Tensor) -> None:
         """Find the outermost line in the training loop that passes on a tensor whose graph is spent."""
@@ -193,7 +176,7 @@ class Recorder:
         inner = frames[-len(user.site.apart_from(self.updates.last.loop.site)) :]
         line, name = names.handed(tensor, [(frame, frame.f_lineno) for frame in inner])
         listed = NOWHERE
-        for path, items in names.visible(frames[::-1]):
+        for path, items in names.in_reach(self.log.sites):
             # A list that was never emptied begins with the old tensor, and ends with a new one from the same site.
             last = self.tape.values.get(items[-1]) if type(items) is list and items and items[0] is tensor else None
             if last and last.call.site is old.site and not last.call.spent:
@@ -201,7 +184,7 @@ class Recorder:
                 filled = source.nearest_insertion(path, old.site.lines) if "." in path else None
                 listed = filled or source.assignment(path, *user.site.lines) or user.site.line
                 break
-        self.log.handovers[user.site, old.site] = Handover(line, name or names.name_of(tensor, frames[::-1]), listed)
+        self.log.handovers[user.site, old.site] = Handover(line, name or names.name_of(tensor, self.log.sites), listed)
 
     def fail(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> None:
         """A call has raised. The script may yet catch the error."""
@@ -216,8 +199,8 @@ class Recorder:
         self.failed = None
         if not backward.create_graph:
             self.schedule.resume()
-        recorded = self._record_pass(backward) if self.schedule.stretch is not None else None
-        if not backward.accumulates:
+        recorded = self._record_pass(backward) if self.log.stretch is not None else None
+        if backward.action == "grad":
             return recorded
         loop = self._loop(site, recorded)
         outside = graphs.outside_gradient(roots, backward.given) if recorded or loop.outside.count else None
@@ -241,7 +224,7 @@ class Recorder:
         return recorded
 
     def _record_pass(self, backward: Backward) -> Pass:
-        log, tape, stretch, site = self.log, self.tape, self.schedule.stretch, backward.site
+        log, tape, stretch, site = self.log, self.tape, self.log.stretch, backward.site
         assert stretch is not None
         values = [tape.value(root, site) for root in backward.roots]
         only = [tape.value(tensor, site) for tensor in backward.inputs]
@@ -252,15 +235,14 @@ class Recorder:
         if (weights | persistent) & ~self._named and self._searches < 8:
             log.weights.name(names.in_reach(log.sites))
             self._named, self._searches = self._named | weights | persistent, self._searches + 1
-        recorded = Pass(site, log.iteration, log.updates, values, tape.calls, backward.retained, backward.accumulates)
-        recorded.weights, recorded.evaluating = weights, weights & log.weights.where(lambda weight: weight.evaluating)
+        event = backward.action, site, weights, log.iteration, log.weights.holding(weights)
+        recorded = Pass(*event, updates=log.updates, roots=values, calls=tape.calls, retained=backward.retained)
+        recorded.evaluating = weights & log.weights.where(lambda weight: weight.evaluating)
         recorded.graph = ancestors((value for value in values if value.graph), lambda call: call.graph)
         for call in recorded.graph:
             call.site.reached = True
             call.spent = call.spent or (0 if backward.create_graph else log.iteration)
-        stretch.passes.append(recorded)
-        if recorded.accumulates:
-            self.event("backward", site, weights)
+        stretch.events.append(recorded)
         recorded.overwritten = list(self.saves.overwritten(backward.roots, failed=False))
         return recorded
 
@@ -297,7 +279,7 @@ class Recorder:
         log, updates = self.log, self.updates
         if recorded:
             self.census.trained(recorded)
-        if backward.accumulates:
+        if backward.action == "backward":
             updates.catch_up(measure=recorded is None)
             updates.pending |= recorded.weights if recorded else updates.last.loop.weights if updates.last else 0
             for weight in log.weights.among(recorded.weights if recorded else 0):
@@ -305,7 +287,7 @@ class Recorder:
             self.census.passed(backward.roots[0], backward.retained)
         if not backward.create_graph:
             self.tape.iteration += 1
-            self.schedule.passed()
+            self.schedule.passed(recorded)
         if updates.limit is not None and log.updates >= updates.limit - 2:
             self.schedule.wake("limit")
 

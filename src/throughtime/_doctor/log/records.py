@@ -20,7 +20,7 @@ from .tape import Life, Tape
 from .tensors import WeakTable
 from .weights import Weights
 
-Action = Literal["backward", "step", "clear", "clip", "empty clip", "scale", "write", "read", "hand on"]
+Action = Literal["backward", "grad", "step", "clear", "clip", "empty clip", "scale", "write", "read", "hand on"]
 
 
 class Series:
@@ -68,20 +68,16 @@ class Event:
     holding: int = 0
 
 
-@dataclass(eq=False)
-class Pass:
-    """One iteration whose calls were recorded."""
+@dataclass(eq=False, kw_only=True)
+class Pass(Event):
+    """A "backward" or, if it writes no `.grad`, a "grad", with the calls of the iteration that it ends."""
 
-    site: Site  # of its backward pass
-    iteration: int
     updates: int  # how many came before it
     roots: list[Value]  # what it differentiates, usually just the loss
     calls: list[Call]  # all since the previous backward pass
     retained: bool  # whether it was given `retain_graph=True`
-    accumulates: bool  # whether it writes to `.grad`, which `autograd.grad` does not
     graph: list[Call] = field(default_factory=list)  # the calls that the backward pass goes through
-    weights: int = 0  # those that it gives a gradient
-    evaluating: int = 0  # those of them whose module was in eval mode
+    evaluating: int = 0  # those of its weights whose module was in eval mode
     overwritten: list[tuple[Call, Call]] = field(default_factory=list)  # who saved a tensor, and who then changed it
     given: tuple[Value, Site] | None = None  # a gradient from outside autograd, and the site that passed it in
     tensors: dict[Value, torch.Tensor] | None = None  # copies of the data, and the weights, if it can be replayed
@@ -98,7 +94,6 @@ class Stretch:
     """Consecutive iterations in which everything was recorded."""
 
     calls: list[Call] = field(default_factory=list)
-    passes: list[Pass] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
 
 
@@ -236,13 +231,14 @@ class Crash(NamedTuple):
 
 
 class Log:
-    """What is known about the watched run. The recorder writes it, and the rules only read it."""
+    """What is known about the watched run. The recorder writes it, and the rules read it."""
 
     def __init__(self, sites: Sites) -> None:
         self.sites = sites
         self.weights = Weights()
         self.tape = Tape(self.weights)
         self.stretches: dict[Hashable, Stretch] = {}  # by the reason to record
+        self.stretch: Stretch | None = None  # what is being recorded, or None while the doctor rests
         self.loops: list[Loop] = []
         self.updaters: deque[Updater] = deque(maxlen=64)
         self.updates = 0
@@ -254,7 +250,6 @@ class Log:
         self.streams: deque[StreamCall] = deque(maxlen=256)
         self.assigned = UNSEEN  # where a window first got its own steps as a state
         self.spoiled: Spoiled | None = None
-        self.switched = UNSEEN  # the last train() or eval() of any module
         self.crash: Crash | None = None
         self.ending = "running"  # as in the report
         self.deadline = math.inf  # the processor time at which replays stop
@@ -276,9 +271,19 @@ class Log:
         """The recorded events, or those of some kinds."""
         return [each for stretch in self.recorded() for each in stretch.events if not actions or each.action in actions]
 
-    def passes(self) -> list[Pass]:
-        """The recorded passes of `backward()`."""
-        return [each for stretch in self.recorded() for each in stretch.passes if each.accumulates]
+    def passes(self, *actions: Action) -> list[Pass]:
+        """The recorded passes of `backward()`, and those of the other `actions`."""
+        return [each for each in self.events("backward", *actions) if isinstance(each, Pass)]
+
+    def note(self, action: Action, site: Site, weights: int) -> None:
+        """Log something that happened to gradients. It joins the previous event if only the weights differ."""
+        if self.stretch is not None:
+            events = self.stretch.events
+            if events and (events[-1].action, events[-1].site) == (action, site) and action != "step":
+                events[-1].weights |= weights
+            else:
+                holding = self.weights.holding(weights) if action == "step" else 0
+                events.append(Event(action, site, weights, self.iteration, holding))
 
     def tables(self) -> list[WeakTable[Any]]:
         """All that refer weakly to the user's objects."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from .records import Log, Stretch
+from .records import Log, Pass, Stretch
 
 _OPENING = 4  # iterations that are recorded when a training loop begins
 _CHEAP, _LONG_OPENING = 600, 12  # an opening goes on up to 12 iterations if it has few calls, or graphs pile up
@@ -23,7 +23,6 @@ class Schedule:
 
     def __init__(self, log: Log) -> None:
         self.log = log
-        self.stretch: Stretch | None = None  # what is being recorded, or None while the doctor rests
         self.left = 0  # how many more backward passes the stretch includes
         self._counts: Counter[Hashable] = Counter()
         self._opened: tuple[int, int, int] | None = None  # the iteration, update and tick at which an opening began
@@ -41,10 +40,10 @@ class Schedule:
     def wake(self, reason: Hashable) -> None:
         """Record up to the next backward pass, and the update after it."""
         self.resume()
-        if self.stretch is None:
-            self.stretch = Stretch()
+        if self.log.stretch is None:
+            self.log.stretch = Stretch()
             self.log.tape.turn(keep=False)
-        self.log.stretches[reason, min(self._counts[reason], 3)] = self.stretch
+        self.log.stretches[reason, min(self._counts[reason], 3)] = self.log.stretch
         self.left, self._untrained = max(self.left, 1), 0
 
     def open(self, reason: Hashable) -> None:
@@ -61,20 +60,20 @@ class Schedule:
         if self._untrained > _UNTRAINED + self._allowance:
             self.rest()
         elif len(self.log.tape.calls) >= _CALLS:
-            self.stretch, self._paused = None, self.stretch
+            self.log.stretch, self._paused = None, self.log.stretch
             self.log.tape.turn(keep=False)
-        return self.stretch is not None
+        return self.log.stretch is not None
 
     def resume(self) -> None:
         """Go on with a stretch that had too many calls. Its backward pass still shows which weights they used."""
-        self.stretch, self._paused = self.stretch or self._paused, None
+        self.log.stretch, self._paused = self.log.stretch or self._paused, None
 
-    def passed(self) -> None:
+    def passed(self, recorded: Pass | None) -> None:
         """A backward pass has ended its iteration."""
         log, tape = self.log, self.log.tape
         self.left = max(self.left - 1, 0)
-        if self.stretch is not None and self.stretch.passes:
-            self._allowance = 2 * len(self.stretch.passes[-1].graph)
+        if recorded:
+            self._allowance = 2 * len(recorded.graph)
         passes = tape.iteration - self._opened[0] if self._opened else 0
         if self._opened and not self.left:
             worth_it = tape.tick - self._opened[2] < _CHEAP or any(pile.kept.rises for pile in log.piles.values())
@@ -86,5 +85,5 @@ class Schedule:
         tape.turn(keep=self._opened is not None and passes < 3)
 
     def rest(self) -> None:
-        self.stretch, self._opened, self.left = None, None, 0
+        self.log.stretch, self._opened, self.left = None, None, 0
         self.log.tape.turn(keep=False)

@@ -13,19 +13,16 @@ from typing import Any, Literal
 
 import torch
 
+from ..._record.user_frames import LIBRARIES
 from ..._torch_private import MODULE_CALL
 from ..notebook import place
 
 Owner = Literal["user", "torch", "throughtime", "doctor", "other"]
 
-_LOG = os.path.dirname(__file__)
-_PACKAGE = os.path.dirname(os.path.dirname(_LOG))
+_OWNERS: tuple[Owner, ...] = "doctor", "torch", "throughtime"
+_FOLDERS = dict(zip((os.path.dirname(__file__) + os.sep, *LIBRARIES), _OWNERS, strict=True))
 _INSTALLED = [*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), site.getusersitepackages()]
-_FOLDERS: list[tuple[str, Owner]] = [
-    (_LOG, "doctor"),
-    (_PACKAGE, "throughtime"),
-    (os.path.dirname(torch.__file__), "torch"),
-]
+_OTHERS = "<frozen", "<eval_with_key", "<decorator", *(folder + os.sep for folder in _INSTALLED)
 
 
 @dataclass(frozen=True)
@@ -99,39 +96,32 @@ class Sites:
         self._start = Line(script, 1) if script else Line(base.f_code.co_filename, base.f_lineno)
         self._known: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
         self._shared: dict[Hashable, Site] = {}
-        self._owners: dict[str, Owner] = {}
+        self._owners: dict[str | None, Owner] = {script: "user"}
 
     def owner(self, code: FrameType | str) -> Owner:
         """Whose code a frame or a file is."""
         file = code if isinstance(code, str) else code.f_code.co_filename
         if file not in self._owners:
-            self._owners[file] = self._classify(file)
+            other: Owner = "other" if file.startswith(_OTHERS) or f"{os.sep}site-packages{os.sep}" in file else "user"
+            self._owners[file] = next((owner for folder, owner in _FOLDERS.items() if file.startswith(folder)), other)
         return self._owners[file]
 
-    def _classify(self, file: str) -> Owner:
-        if file == self._script:
-            return "user"
-        for folder, owner in _FOLDERS:
-            if file.startswith(folder + os.sep):
-                return owner
-        if file.startswith(("<frozen", "<eval_with_key", "<decorator")) or f"{os.sep}site-packages{os.sep}" in file:
-            return "other"
-        return "other" if any(file.startswith(folder + os.sep) for folder in _INSTALLED) else "user"
-
-    def frames(self, frame: FrameType | None) -> Iterator[FrameType]:
-        """The watched frames, innermost first."""
+    def frames(self, frame: FrameType | None = None) -> Iterator[FrameType]:
+        """The watched frames, innermost first. By default they begin with the caller's."""
+        frame = frame or sys._getframe(1)
         while frame is not None and not (frame is self.base and self._script):
             yield frame
             frame = None if frame is self.base else frame.f_back
 
     def running(self) -> list[FrameType]:
         """The running frames of user code, outermost first."""
-        return [frame for frame in self.frames(sys._getframe(1)) if self.owner(frame) == "user"][::-1]
+        return [frame for frame in self.frames() if self.owner(frame) == "user"][::-1]
 
-    def at(self, start: FrameType | None) -> Site:
-        """The site of a running frame."""
+    def here(self) -> Site:
+        """The site at which the script is now."""
         key: list[int] = []
-        frame, base = start, self.base
+        start = frame = sys._getframe(1).f_back  # the caller is one of ours
+        base = self.base
         while frame is not None:
             key += (id(frame.f_code), frame.f_lasti)
             frame = None if frame is base else frame.f_back

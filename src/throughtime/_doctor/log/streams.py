@@ -22,7 +22,7 @@ class Streams:
 
     def before(self, rnn: Stateful, site: Site, step: bool, closure: int, args: Any, kwargs: dict[str, Any]) -> None:
         log, stream, x = self.log, vars(rnn).get("_stream"), tensors([*args[:1], kwargs.get("x")])
-        name, last = self.left.get(rnn) or (names.name_of(rnn, log.sites.running()) or "Stateful", None)
+        name, last = self.left.get(rnn) or (names.name_of(rnn, log.sites) or "Stateful", None)
         self.left.set(rnn, (name, last))
         call = log.tape.mark(site, name)
         call.gradients, call.block = torch.is_grad_enabled(), log.tape.block

@@ -50,7 +50,7 @@ class Tape:
         self.kept: dict[Value, torch.Tensor] | None = {}  # what a replay of them needs, if that is being kept
         self.tick, self.iteration = 0, 1
         self.block: Site | None = None  # where gradients were last turned off
-        self.autocast: Call | None = None  # the outermost open autocast block
+        self.autocasts: list[Call] = []  # the open autocast blocks, outermost first
         self.hidden: Site | None = None  # the last site inside throughtime, whose calls are not recorded
         self.listener: Callable[[Call, Life], None] = lambda call, life: None  # is told of each finished call
         self._bytes = 0
@@ -143,8 +143,8 @@ class Tape:
         call.number = self.tick = self.tick + 1
         if not torch.is_grad_enabled():
             call.gradients, call.block = False, self.block
-        if self.autocast and torch.is_autocast_cache_enabled():
-            call.autocast = self.autocast
+        if self.autocasts and torch.is_autocast_cache_enabled():
+            call.autocast = self.autocasts[0]
         return call
 
     def _note(self, item: Any, call: Call) -> Any:

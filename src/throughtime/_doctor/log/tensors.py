@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from ..._torch_private import has_storage, raw_saved
+from ..._torch_private import foreach_norm, has_storage, raw_saved
 
 V = TypeVar("V")
 _SEQUENCES = (list, tuple)
@@ -47,6 +47,12 @@ def span_of(tensor: torch.Tensor) -> tuple[float, float]:
         return 0.0, 0.0
     low, high = tensor.detach().aminmax()
     return low.item(), high.item()
+
+
+def norms(tensors: Iterable[torch.Tensor]) -> list[float]:
+    """The norm of each tensor. One whose elements cannot be read counts as 1."""
+    given = [tensor if is_plain(tensor) else torch.ones(()) for tensor in tensors]
+    return [size.item() for size in foreach_norm(given)] if given else []
 
 
 def saved(node: Any) -> Iterator[tuple[str, torch.Tensor]]:

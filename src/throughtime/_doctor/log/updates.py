@@ -1,37 +1,27 @@
 """Follows the changes of the weights, by optimizers and by hand, and notes a few numbers for each."""
 
 import math
-import sys
-from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
-from ..._torch_private import foreach_norm
 from . import names, source
 from .calls import Call, Weight, mask_of
 from .functions import RANDOM
-from .records import Action, Log, Spoiled, Step, Updater
+from .records import Log, Spoiled, Step, Updater
 from .sites import Line, Site
-from .tensors import WeakTable, is_plain
+from .tensors import WeakTable, norms
 
 
 class StepLimitReached(BaseException):
     """Ends a run that has made `steps` updates. A script's `except Exception` does not catch it."""
 
 
-def norms(tensors: Iterable[torch.Tensor]) -> list[float]:
-    """The norm of each tensor. One whose elements cannot be read counts as 1."""
-    given = [tensor if is_plain(tensor) else torch.ones(()) for tensor in tensors]
-    return [size.item() for size in foreach_norm(given)] if given else []
-
-
 class Updates:
     """Counts the updates of a run, and stops the run when their number reaches the limit."""
 
-    def __init__(self, log: Log, limit: int | None, event: Callable[[Action, Site, int], None]) -> None:
-        self.log, self.limit, self.event = log, limit, event
+    def __init__(self, log: Log, limit: int | None) -> None:
+        self.log, self.limit = log, limit
         self.stepping = 0  # how many calls of `step()` are running. It is 0 while their closure runs
         self.closure = 0  # which call of an optimizer's closure is running
         self.pending = 0  # the weights that have got a gradient since they last changed
@@ -67,8 +57,7 @@ class Updates:
 
     def _made_earlier(self, optimizer: Optimizer) -> Line:
         """The line that assigns an optimizer which was made before the watching began."""
-        frames, here = self.log.sites.running(), self.log.sites.at(sys._getframe())
-        return source.assignment(names.name_of(optimizer, frames[::-1]) or "", *here.lines)
+        return source.assignment(names.name_of(optimizer, self.log.sites) or "", *self.log.sites.here().lines)
 
     def begin(self, optimizer: Optimizer, site: Site) -> None:
         """The gradients are complete, and the optimizer is about to use them."""
@@ -77,9 +66,9 @@ class Updates:
             updater.step, updater.rate = self.log.tape.mark(site, "step"), float(optimizer.param_groups[0].get("lr", 0))
             updater.live += updater.rate >= 1e-3 * updater.first_rate
             self._measure(updater)
-            self.event("step", site, updater.weights)
+            self.log.note("step", site, updater.weights)
 
-    def end(self, recording: bool) -> None:
+    def end(self) -> None:
         updater, self._current = self._current, None
         if updater is None:
             return
@@ -87,7 +76,7 @@ class Updates:
         for weight in self.log.weights.among(self._touched):
             weight.written = True
         self._touched = 0
-        for weight in self.log.weights.among(updater.weights if recording or updater.steps == 1 else 0):
+        for weight in self.log.weights.among(updater.weights if self.log.stretch or updater.steps == 1 else 0):
             weight.stepped = True
             if (tensor := weight.tensor()) is not None:
                 self.log.tape.note_write(tensor, updater.step)
@@ -130,7 +119,7 @@ class Updates:
                 self._by_hand = by_hand
             self._by_hand.weights |= self.pending
             self._by_hand.step = call
-            self.event("step", site, self.pending)
+            self.log.note("step", site, self.pending)
             self._measure(self._by_hand)
             self._count(self._by_hand)
 

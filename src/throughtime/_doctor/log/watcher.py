@@ -1,6 +1,5 @@
 """Intercepts torch functions and backward passes, and hands them to the recorder."""
 
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -56,14 +55,14 @@ class Watcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self.schedule.stretch is None:
+        if torch.compiler.is_compiling() or self.log.stretch is None:
             return func(*args, **kwargs)
         name = self._names.get(func)
         if name is None:
             name = self._names[func] = _name(func)
         if not name or self.paused or self.updates.stepping or _transformed():
             return func(*args, **kwargs)
-        site = self.site or self.log.sites.at(sys._getframe(1))
+        site = self.site or self.log.sites.here()
         call = self.guarded(self.recorder.begin, func, name, args, kwargs, site)
         try:
             result = func(*args, **kwargs)
@@ -90,7 +89,7 @@ class Watcher(TorchFunctionMode):
 
     def sync(self) -> None:
         """Join or leave the stack of modes, as the schedule says. The script's own modes stay above this one."""
-        wanted = self.schedule.stretch is not None and not self._in_backward
+        wanted = self.log.stretch is not None and not self._in_backward
         if wanted == self._installed:
             return
         with mode_stack() as modes:
@@ -132,7 +131,7 @@ class Watcher(TorchFunctionMode):
         """Run `Tensor.backward`, `autograd.backward` or `autograd.grad`."""
         if self._in_backward or _transformed():
             return original(*args, **kwargs)
-        accumulates, site = original.__name__ == "backward", self.log.sites.at(sys._getframe(1))
+        accumulates, site = original.__name__ == "backward", self.log.sites.here()
         backward = _arguments(site, accumulates, args, kwargs)
         if not backward.roots or (site.opaque and not accumulates):
             return original(*args, **kwargs)
@@ -162,7 +161,7 @@ def _arguments(site: Site, accumulates: bool, args: tuple[Any, ...], kwargs: dic
     roots, inputs = tensors([named.get(order[0])]), tensors([named.get("inputs")])
     given = tensors(named.get(key) for key in ("gradient", "grad_tensors", "grad_outputs"))
     retained, create_graph = bool(named.get("retain_graph")), bool(named.get("create_graph"))
-    return Backward(site, roots, given, inputs, accumulates, retained, create_graph)
+    return Backward(site, roots, given, inputs, "backward" if accumulates else "grad", retained, create_graph)
 
 
 def _transformed() -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 from ..._torch_private import MODULE_PARTS, WEIGHT_COPIES
 from . import names, source
 from .calls import UNSEEN, Call, Weight, mask_of
-from .tensors import WeakTable, shape_of
+from .tensors import WeakTable, norms, shape_of
 
 _CROWDED = 4096  # with more weights than this, a new one takes over the bit of one that has been freed
 
@@ -52,6 +52,10 @@ class Weights:
     def where(self, test: Callable[[Weight], object]) -> int:
         """The set of the weights that pass a test."""
         return mask_of(filter(test, self.all))
+
+    def holding(self, mask: int) -> int:
+        """Those of some weights that have a gradient other than zero."""
+        return mask_of(each for each in self.among(mask) if each.grad is not None and norms([each.grad]) != [0])
 
     def mirrored(self, mask: int) -> bool:
         """Whether each of some weights has a trained one of the same shape, as those of a target network do."""

@@ -7,9 +7,8 @@ from ..log.calls import Call, Value, Weight, ancestors, first, latest, mask_of, 
 from ..log.functions import COPIES, DETACHING, RESHAPES, WRAPPING, is_loss, name_set
 from ..log.records import Crash, Log, Pass, Updater
 from ..log.sites import Line
-from ..trace.blame import from_outside, maker_line
-from ..trace.cuts import cut_line, describe_cut, left_torch
-from ..trace.values import source_of
+from ..trace.blame import cut_line, describe_cut, maker_line
+from ..trace.values import from_outside, left_torch, source_of
 from .cause import Cause
 
 _SUMS = name_set("add add_ sub sub_ rsub __rsub__")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..log import source
 from ..log.calls import Call, Scope, Value, ancestors, first, latest, mask_of, union
 from ..log.functions import DROPOUTS, MOVES, RANDOM, is_loss
-from ..log.records import Log
+from ..log.records import Log, Pass
 from ..trace.blame import block_line
 from ..trace.replay import Replay, Tensors, harm
 from ..trace.values import feeding, layer_of, origin, source_of
@@ -51,7 +51,7 @@ def frozen_batchnorm(log: Log) -> Iterator[Cause]:
 def dropout_off(log: Log) -> Iterator[Cause]:
     """Find weights that are updated from a pass in which their module was in eval mode, with its dropout off."""
     for stretch in log.recorded():
-        for recorded in (each for each in stretch.passes if each.evaluating and each.accumulates):
+        for recorded in (e for e in stretch.events if isinstance(e, Pass) and e.evaluating and e.action == "backward"):
             later = (e for e in stretch.events if e.iteration > recorded.iteration and e.weights & recorded.evaluating)
             stepped = next((event.action for event in later if event.action in ("step", "clear")), None) == "step"
             for call in feeding(recorded) if stepped else ():

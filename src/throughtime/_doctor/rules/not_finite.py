@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..log.calls import Call, Value, ancestors, first
 from ..log.functions import DIVIDING, MOVES, STEEP, name_set
 from ..log.records import Crash, Log, Spoiled
-from ..trace.blame import creation_line
+from ..trace.blame import blame
 from ..trace.values import before_distribution, layer_of, origin, source_of
 from .cause import Cause
 from .lengths import ctc
@@ -43,10 +43,10 @@ def _spoilers(log: Log, spoiled: Spoiled) -> Iterator[Cause]:
     yield from (cause for root in roots if not root.finite for cause in _sources(log, root))
     # A NaN that is masked out of the loss still comes back through the derivative of what made it.
     for call in (call for call in graph if _is_nan(call.outputs[0])):
-        if not (start := origin(call.outputs[0], _is_nan)[-1]).learned:
+        if not origin(call.outputs[0], _is_nan)[-1].learned:
             message = "This line combines the model's output with missing values, which are masked only afterwards."
             fix = "Mask or fill them before this line. Otherwise they reach the gradient, because 0 times NaN is NaN."
-            yield Cause(_CODE, call.site.line, message, fix, creation_line(log, start))
+            yield Cause(_CODE, call.site.line, message, fix, blame(log, call.outputs[0], _is_nan))
         yield from _sources(log, call.outputs[0])
     for call in (call for call in reversed(graph) if call.gain == math.inf):
         yield Cause(_CODE, call.site.line, f"The result of `{call.name}` is finite, but its derivative is not.")
@@ -81,7 +81,7 @@ def _sources(log: Log, value: Value) -> Iterator[Cause]:
     if not call.operands:
         fix = "Fill or drop the missing values before they are scaled or used, and check for a division by zero."
         message = "The data in this line contains NaN or infinity."
-        yield Cause(_CODE, creation_line(log, start), message, fix, value.call.line)
+        yield Cause(_CODE, blame(log, start), message, fix, value.call.line)
     yield from ctc(call) if call.name == "ctc_loss" else ()
     yield from _out_of_range(call, "NaN" if _is_nan(start) else "infinity")
 

@@ -29,7 +29,7 @@ def order_of_events(log: Log) -> Iterator[Cause]:
     words: _Words = defaultdict(int)
     for stretch in log.recorded():
         for weight in log.weights.among(union(event.weights for event in stretch.events)):
-            events = tuple(event for event in stretch.events if event.weights & weight.bit)
+            events = tuple(event for event in stretch.events if event.weights & weight.bit and event.action != "grad")
             letters = ((_LETTERS.get(event.action, "r"), event.holding & weight.bit) for event in events)
             words["".join(letter.upper() if held else letter for letter, held in letters), events] |= weight.bit
     for rule in (_never_zeroed, _discarded, _misplaced_clipping):

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from ..log.calls import Value, ancestors
 from ..log.functions import name_set
 from ..log.records import Log, Loop, Pass
-from ..trace.cuts import left_torch
-from ..trace.values import looped
+from ..trace.values import left_torch, looped
 from .cause import Cause
 
 _LIKELIHOODS = name_set("log log_softmax logsumexp cross_entropy binary_cross_entropy_with_logits")

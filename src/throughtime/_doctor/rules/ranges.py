@@ -11,7 +11,7 @@ from ..log.calls import Call, Value
 from ..log.functions import DROPOUTS, MOVES, REGRESSING, name_set
 from ..log.records import Crash, Log
 from ..trace.axes import axis_history, described
-from ..trace.blame import last_writer
+from ..trace.blame import blame
 from ..trace.replay import Abandoned, Replay, Tensors, harm
 from ..trace.training import Remedy, Training
 from ..trace.values import before_distribution, source_of
@@ -95,7 +95,7 @@ def _domain(log: Log, call: Call, made: Call) -> Iterator[Cause]:
         )
         fix = "Use the labels 0 and 1, or probabilities. Class indices need an integer dtype, and no axis of classes."
         # Entries that are to be masked out of an unreduced loss may hold anything.
-        yield Cause(_CODE, last_writer(log, targets[0]), message, fix, chosen, reduced)
+        yield Cause(_CODE, blame(log, targets[0]), message, fix, chosen, reduced)
 
 
 def _activation(log: Log, call: Call, made: Call) -> Iterator[Cause]:
@@ -179,5 +179,5 @@ def _shift(log: Log, call: Call, seen: list[Value], new: list[Value]) -> Iterato
     narrow = sum(each.size for each in new) >= 64 and 10 * _FAR * (end - start) < high - low
     if narrow or max(low - start, end - high) > _FAR * (high - low):
         message = f"The inputs at {call.line} range {_range(*seen)} in training, but {_range(*new)} in evaluation."
-        line, sure = last_writer(log, new[-1]) or call.site.caller, harm(log, moved, weight.behind) > 0.5
-        yield Cause("input-range", line, message, "", last_writer(log, seen[0]), sure)
+        line, sure = blame(log, new[-1]) or call.site.caller, harm(log, moved, weight.behind) > 0.5
+        yield Cause("input-range", line, message, "", blame(log, seen[0]), sure)

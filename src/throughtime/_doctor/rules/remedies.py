@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..log.calls import UNSEEN, Call, mask_of
-from ..trace.blame import last_writer
+from ..trace.blame import blame
 from ..trace.replay import Abandoned
 from ..trace.training import Remedy, Result, Training, unscaled
 from .cause import Cause
@@ -40,9 +40,9 @@ def _remedies(training: Training, symptom: Symptom) -> Iterator[Remedy]:
         yield Remedy(updater.step.line, "Clip the gradients before this step, with nn.utils.clip_grad_norm_.", clip=1.0)
     with suppress(Abandoned):
         replay = training.replay(0)
-        for value, size in [item for item in unscaled(replay).items() if last_writer(log, item[0])][:1]:
+        for value, size in [item for item in unscaled(replay).items() if blame(log, item[0])][:1]:
             advice = f"Standardise the data: the {'inputs' if value in replay.inputs else 'targets'} reach {size:.3g}."
-            yield Remedy(last_writer(log, value), advice, scale=True)
+            yield Remedy(blame(log, value), advice, scale=True)
     if any(value.dtype == torch.bool for value in call.operands):
         yield Remedy(call.line, f"Invert the mask of this `{call.name}`.", invert=call.site)
     if call and call.inputs[0].shape == call.outputs[0].shape and not call.custom:

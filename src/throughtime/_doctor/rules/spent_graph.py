@@ -11,8 +11,7 @@ from ..log.functions import DETACHING, FACTORIES, name_set
 from ..log.records import Crash, Handover, Log, Pass
 from ..log.sites import NOWHERE
 from ..trace.batch import find_shuffler
-from ..trace.blame import variables_of
-from ..trace.cuts import cut_line
+from ..trace.blame import cut_line, variables_of
 from ..trace.values import readers
 from .cause import Cause
 
@@ -40,7 +39,7 @@ def _edges(log: Log, recorded: Pass) -> list[_Edge]:
     """The stale edges of a pass, the likeliest cause first. Views of weights save nothing, so they come last."""
     uses = [(UNSEEN, root) for root in recorded.roots] + [(call, x) for call in recorded.fresh for x in call.operands]
     old = [(user, x) for user, x in uses if x.graph and 0 < x.call.spent < recorded.iteration]
-    passes = {each.iteration: each for stretch in log.recorded() for each in stretch.passes} if old else {}
+    passes = {each.iteration: each for each in log.passes("grad")} if old else {}
     found = [_Edge(user, x, recorded, passes[x.call.spent]) for user, x in old if x.call.spent in passes]
     return sorted(found, key=lambda edge: (edge.value.pure, -edge.value.call.number))
 

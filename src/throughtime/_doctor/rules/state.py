@@ -12,9 +12,19 @@ from ..log.records import Log, Pass
 from ..log.sites import Line, Site
 from ..trace.axes import described, indexed
 from ..trace.batch import find_shuffler, sample_axes
-from ..trace.blame import from_outside
-from ..trace.cuts import cut_line, describe_cut, left_torch
-from ..trace.values import chain, feeding, follows, layer_of, looped, readers, source_of, states_of
+from ..trace.blame import cut_line, describe_cut
+from ..trace.values import (
+    chain,
+    feeding,
+    follows,
+    from_outside,
+    layer_of,
+    left_torch,
+    looped,
+    readers,
+    source_of,
+    states_of,
+)
 from .cause import Cause
 
 _STEPS = 3  # this many calls of one layer in a row count as a loop over time

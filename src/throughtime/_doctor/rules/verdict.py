@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from ..log.records import Crash, Log
 from ..log.sites import Line
@@ -89,13 +88,13 @@ RULES: list[Callable[[Log], Iterator[Cause]]] = [
 def findings_of(log: Log) -> list[Finding]:
     """What the rules find in a log, most important first. An exception in a rule is logged, and not raised."""
 
-    def ask(rule: Callable[[Log], Iterator[Cause]]) -> Iterator[Cause]:
+    def ask(rule: Callable[..., Iterator[Cause]], *details: object) -> Iterator[Cause]:
         try:
-            yield from rule(log)
+            yield from rule(log, *details)
         except Exception:
             log.note_fault()
 
     log.deadline = time.thread_time() + SECONDS
-    errors = (cause for rule in CRASH_RULES if log.crash for cause in ask(partial(rule, crash=log.crash)))  # type: ignore[call-arg]
+    errors = (cause for rule in CRASH_RULES if log.crash for cause in ask(rule, log.crash))
     found = [cause.finding(fatal=True) for cause in [next(errors, None)] if cause]
     return rank(found + [cause.finding(fatal=False) for rule in RULES for cause in ask(rule)])

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..log import functions as fn
 from ..log.calls import Call, Value, ancestors, first, union
-from ..log.functions import CELLS, CONVOLUTIONS, DROPOUTS, JOINS, LAYOUT, MOVES, PRODUCTS, RECURRENT, SOFTMAXES
 from ..log.records import Pass
 
 _DISTRIBUTIONS = {file.name for file in Path(torch.distributions.__file__).parent.glob("[!_]*.py")} - {"utils.py"}
@@ -34,12 +34,12 @@ class Recurrence(NamedTuple):
 
 def layer_of(call: Call) -> Recurrence | None:
     """The arguments of a call of one of torch's recurrent layers or cells, or None for any other call."""
-    if call.name not in RECURRENT or not call.args:
+    if call.name not in fn.RECURRENT or not call.args:
         return None
     x, *rest = call.args
-    batch_sizes = rest.pop(0) if call.name not in CELLS and not isinstance(rest[2], bool) else None
+    batch_sizes = rest.pop(0) if call.name not in fn.CELLS and not isinstance(rest[2], bool) else None
     state = list(rest[0]) if isinstance(rest[0], list | tuple) else [rest[0]]
-    if call.name in CELLS:
+    if call.name in fn.CELLS:
         return Recurrence(x, state, rest[1])
     time = None if batch_sizes else int(rest[7])
     steps = batch_sizes.shape[0] if batch_sizes else x.shape[time]
@@ -51,12 +51,17 @@ def states_of(call: Call) -> list[Value]:
     if layer := layer_of(call):
         return layer.state
     x = next((value for value in call.operands if not value.parameter), None)
-    if x is None or x.rank < 2 or not call.weights or call.name not in PRODUCTS | CONVOLUTIONS | {"linear", "addmm"}:
+    if (
+        x is None
+        or x.rank < 2
+        or not call.weights
+        or call.name not in fn.PRODUCTS | fn.CONVOLUTIONS | {"linear", "addmm"}
+    ):
         return []
-    return x.call.inputs if x.call.name in JOINS and all(y.shape[:1] == x.shape[:1] for y in x.call.inputs) else [x]
+    return x.call.inputs if x.call.name in fn.JOINS and all(y.shape[:1] == x.shape[:1] for y in x.call.inputs) else [x]
 
 
-def chain(value: Value, through: frozenset[str] = MOVES) -> Iterator[Value]:
+def chain(value: Value, through: frozenset[str] = fn.MOVES) -> Iterator[Value]:
     """A value, followed by those that it was made from, for as long as the calls in between are in `through`."""
     yield value
     while value.call.name in through and value.call.inputs:
@@ -64,7 +69,7 @@ def chain(value: Value, through: frozenset[str] = MOVES) -> Iterator[Value]:
         yield value
 
 
-def source_of(value: Value, through: frozenset[str] = MOVES) -> Value:
+def source_of(value: Value, through: frozenset[str] = fn.MOVES) -> Value:
     """The value that another was made from, skipping the calls in `through`, such as reshapes and copies."""
     *_, last = chain(value, through)
     return last
@@ -81,6 +86,18 @@ def origin(value: Value, has: Callable[[Value], object]) -> list[Value]:
 def feeding(recorded: Pass) -> list[Call]:
     """The calls of an iteration that its loss depends on, with or without a graph."""
     return ancestors(recorded.roots, lambda call: call.iteration == recorded.iteration)
+
+
+def left_torch(recorded: Pass) -> list[Call]:
+    """The cuts by which values of this iteration went to NumPy or Python."""
+    leaving = (call for call in recorded.calls if call.name in fn.LEAVING_TORCH)
+    cuts = (first(each for each in (call, *(x.call for x in chain(call.inputs[0]))) if each.lost) for call in leaving)
+    return [cut for cut in cuts if cut and cut.operands[0].call.iteration == recorded.iteration]
+
+
+def from_outside(value: Value) -> bool:
+    """Whether a value was made from NumPy or Python data, or before the watching began."""
+    return not value.parameter and (not value.call or (value.call.name in fn.WRAPPING and not value.call.inputs))
 
 
 def follows(values: Iterable[Value], earlier: Call) -> bool:
@@ -109,15 +126,15 @@ def looped(calls: Iterable[Call]) -> int:
 
 def last_user_call(value: Value) -> Call:
     """The last call on the way to a value, skipping reshapes and copies that torch made for its own purposes."""
-    calls = (each.call for each in chain(value, MOVES | JOINS))
-    return first(call for call in calls if call.site.by_user or call.name not in MOVES | JOINS)
+    calls = (each.call for each in chain(value, fn.MOVES | fn.JOINS))
+    return first(call for call in calls if call.site.by_user or call.name not in fn.MOVES | fn.JOINS)
 
 
 def last_layout(value: Value, also: frozenset[str] = frozenset()) -> Call:
     """The last call in which the user rearranged a value, if only copies, activations and `also` have followed."""
-    passing = MOVES | DROPOUTS | SOFTMAXES | {"relu", "tanh", "sigmoid"} | also
+    passing = fn.MOVES | fn.DROPOUTS | fn.SOFTMAXES | {"relu", "tanh", "sigmoid"} | also
     calls = (each.call for each in chain(value, passing))
-    return first(call for call in calls if call.name in LAYOUT | JOINS and call.site.by_user)
+    return first(call for call in calls if call.name in fn.LAYOUT | fn.JOINS and call.site.by_user)
 
 
 def before_distribution(value: Value) -> Value:

@@ -12,8 +12,8 @@ from ...log.calls import Call, Value
 from ...log.functions import CELLS, CLASSIFYING, RECURRENT
 from ...log.records import Crash, Log
 from ...log.tensors import tensors
-from ...trace.blame import creation_line
-from ...trace.values import last_user_call, layer_of, origin, source_of
+from ...trace.blame import blame
+from ...trace.values import last_user_call, layer_of, source_of
 from ..cause import Cause
 from .misfits import failed_layer
 
@@ -40,12 +40,12 @@ def type_crash(log: Log, crash: Crash) -> Iterator[Cause]:
         for held in (*(held for _, held in names.operands(*crash.users[-1])), *inputs):
             yield from _not_a_tensor(log, crash, held) if isinstance(held, tuple) else ()
     for value, wanted in (demand for demand in demands if demand[0].dtype != demand[1]):
-        start = origin(value, lambda each, dtype=value.dtype: each.dtype == dtype)[-1]  # type: ignore[misc]
+        line = blame(log, value, lambda each, dtype=value.dtype: each.dtype == dtype)  # type: ignore[misc]
         message = f"`{name}` at {site.line} needs {wanted}, but gets {value.dtype}.".replace("torch.", "")
         message += " NumPy's default is float64, and torch keeps it." if value.dtype == torch.float64 else ""
         fix = f"Convert the values with .to({wanted})."
         fix += " If they are token ids, use nn.Embedding or one_hot instead." if layer and not value.floating else ""
-        yield Cause("wrong-type", creation_line(log, start), message, fix, site.line)
+        yield Cause("wrong-type", line, message, fix, site.line)
 
 
 def _demands(call: Call) -> list[tuple[Value, torch.dtype]]:

@@ -9,7 +9,7 @@ from ...log.calls import Value, latest
 from ...log.functions import PIECEWISE_CONSTANT, SOFTMAXES, is_loss
 from ...log.records import Log
 from ...trace.axes import axis_meaning, described, single_indices
-from ...trace.blame import last_writer
+from ...trace.blame import blame
 from ...trace.replay import Abandoned, Replay, replay_of
 from ...trace.values import last_layout, layer_of
 from ..cause import Cause
@@ -56,7 +56,7 @@ def _where_effect_is_lost(log: Log, replay: Replay, weight: Value) -> Iterator[C
     if (call.name in SOFTMAXES and 1 in x.shape) or (is_loss(call.name) and x.shape[1:2] == (1,)):
         message = f"This `{call.name}` normalises over an axis of size 1 in {described(x)}, which gives a constant."
         fix = "Set dim to the axis of the steps or the classes. For two classes and one score, use BCEWithLogitsLoss."
-        yield Cause(_CODE, call.line, message, fix, call.layer or last_writer(log, weight))
+        yield Cause(_CODE, call.line, message, fix, call.layer or blame(log, weight))
     for dim, index in single_indices(call).items():
         fix = "The state of the top layer is h[-1]. If the layer is bidirectional, concatenate h[-2] and h[-1]."
         if axis_meaning(x, dim) == "layers × directions":
@@ -66,7 +66,7 @@ def _where_effect_is_lost(log: Log, replay: Replay, weight: Value) -> Iterator[C
             yield Cause(_CODE, call.line, message, fix, sure=False)
     for zeros in (value for value in call.weights if value.rank > 1 and not replay.base[value].any()):
         message = f"The weights that `{call.name}` uses here are all zero, so no gradient flows back through it."
-        yield Cause(_CODE, last_writer(log, zeros), message, "Initialise the weights with random values.", call.line)
+        yield Cause(_CODE, blame(log, zeros), message, "Initialise the weights with random values.", call.line)
     if call.name in _BLOCKING:  # otherwise the units are saturated, or the change is too small to measure
         message = f"A change in it gets as far as the `{call.name}` in this line, but does not affect its result."
         yield Cause(_CODE, call.line, message, "Check what this line lets through.", sure=False)
