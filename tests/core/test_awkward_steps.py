@@ -211,8 +211,14 @@ def test_framewise_loss_keeps_to_its_pieces_unless_frames_mix_in_the_backward_pa
     x, _ = series(40)
 
     def loss(name, **bound):
+        def losses(frames):
+            zoo.SEEN(
+                frames.untyped_storage().nbytes() > frames.element_size() and len(frames)
+            )  # a trial's have no data
+            return BACKWARDS[name](frames.tanh())
+
         zoo.seen()
-        tt.framewise_loss(lambda a: (zoo.SEEN(len(a)), BACKWARDS[name](a.tanh()))[1], x, **bound).backward()
+        tt.framewise_loss(losses, x, **bound).backward()
         return max(zoo.seen())
 
     assert loss("hook by value", chunk_size=4) == 4

@@ -79,7 +79,7 @@ def test_pinned_memory_is_not_read_later(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
     with like_cuda(), counting() as counts:
         tt.framewise_loss(torch.square, torch.ones(4, 2, 3), chunk_size=4, device=DEVICE)
-    assert (counts.uploads, counts.lazy_uploads) == (5, 0)  # two chunks, and three frames for trials
+    assert (counts.uploads, counts.lazy_uploads) == (4, 0)  # two chunks, and two frames for a trial
 
 
 @pytest.mark.parametrize("mask", [None, torch.arange(40).view(20, 2) % 7 > 0], ids=["whole", "masked"])

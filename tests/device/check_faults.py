@@ -292,10 +292,11 @@ class Rounding(nn.Module):
 
     def __init__(self, error):
         super().__init__()
-        self.error, self.generator = error, torch.Generator()
+        self.error = error
 
     def forward(self, x):
-        return x * (1 + self.error * (2 * torch.rand(x.shape, generator=self.generator).to(x.device) - 1))
+        noise = torch.tensor(np.random.default_rng().uniform(-1, 1, x.shape), dtype=x.dtype)  # new in every run
+        return x * (1 + self.error * noise.to(x.device))
 
 
 def test_two_runs_may_differ_by_tf32_where_it_is_on_and_by_no_more(cudnn):

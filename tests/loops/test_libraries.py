@@ -78,4 +78,4 @@ def test_lightning():
         trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False, **quiet)
         trainer.fit(model, *[torch.utils.data.DataLoader(batches, batch_size=None)] * 2)
     torch.testing.assert_close(fast.state_dict(), plain.state_dict())
-    assert compiled_turns(fast, batches[0]) == 28
+    assert compiled_turns(fast, batches[0]) == 29

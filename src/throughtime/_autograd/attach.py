@@ -43,7 +43,7 @@ class Gradients:
         self._owned.discard(id(source))
         return self._sums.pop(id(source), None)
 
-    def of(self, sources: Iterable[Tensor]) -> list[Tensor | None]:
+    def of(self, sources: Iterable[Tensor | None]) -> list[Tensor | None]:
         """The sum for each source. A source that is listed twice gets None the second time, as autograd adds both."""
         sums = self._sums.copy()
         return [sums.pop(id(source), None) for source in sources]

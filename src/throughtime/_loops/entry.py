@@ -62,9 +62,7 @@ def compile(model: Any = _NO_MODEL, *, memory: int | str | None = None) -> Any:
         - The compiled turns are one node of the graph. So it is an error to ask, after the call, for the gradient at
           one turn's output: with a hook, ``retain_grad()`` or ``torch.autograd.grad``.
         - Second derivatives raise an error with `memory`, and if a turn draws random numbers or has a hook or a custom
-          Function. In those cases, a NaN in a turn whose output the loss leaves out also reaches the gradient,
-          with a warning.
-        - What compiled turns put into a list is contiguous, whatever its strides would have been.
+          Function.
         - A debugger stops only in the turns that run as written.
         - Under autocast, the kernel computes in float32, and returns the dtypes that the plain loop would.
     """

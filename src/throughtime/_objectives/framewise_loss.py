@@ -144,6 +144,7 @@ def framewise_loss(
         return DeferredLoss(checked, kept, grid, home).total(length, reduction)
 
     frames = Frames(checked.with_aux, args, grid, home, grid.count)
+    result: tuple[Tensor, Nest] | None
     if grid.count and _runs_whole(checked, frames, sizer):
         result = deferred(grid.count)
     elif (result := _RunningLoss(checked, frames).finish(sizer, reduction)) is None:

@@ -98,10 +98,10 @@ def _is_a_result(read: Read, recording: Recording) -> bool:
     """
     if read.backward or read.truth is None:
         return True
-    *before, test = recording.needed(read.refs) or [None]
-    if test is None or test.name not in ("gt", "ge", "lt", "le") or test.args[1] == 0:
+    ops = recording.needed(read.refs)
+    if not ops or ops[-1].name not in ("gt", "ge", "lt", "le") or ops[-1].args[1] == 0:
         return False
-    return any(op.name in _TOTALS and math.prod(op.results[0].shape) == 1 for op in before if op)
+    return any(op.name in _TOTALS and math.prod(op.results[0].shape) == 1 for op in ops[:-1])
 
 
 def _present(*groups: tuple[Iterable[Ref | None], Iterable[int | None]]) -> list[tuple[Ref, int | None]]:

@@ -120,7 +120,8 @@ class Pass:
             pieces = [(index, piece, time[arg], (arg,)) for piece, arg in enumerate(args) if op == "cat"]
             parts += pieces or [(index, None, time[index], args)]
         framed |= {index for index, _, when, _ in parts if when != time[index]}
-        born, last = {index: when for index, _, when, _ in sorted(parts, key=lambda part: part[2])[::-1]}, {}
+        born = {index: when for index, _, when, _ in sorted(parts, key=lambda part: part[2])[::-1]}
+        last: dict[int, Time] = {}
         for when, args in sorted([*(part[2:] for part in parts), *((time[job.node], (job.node,)) for job in jobs)]):
             last |= dict.fromkeys(self._reads(args, placed), when)
         framed |= {index for index, when in last.items() if when != time[index]}
