@@ -212,9 +212,8 @@ def test_framewise_loss_keeps_to_its_pieces_unless_frames_mix_in_the_backward_pa
 
     def loss(name, **bound):
         def losses(frames):
-            zoo.SEEN(
-                frames.untyped_storage().nbytes() > frames.element_size() and len(frames)
-            )  # a trial's have no data
+            hollow = frames.untyped_storage().nbytes() == frames.element_size()  # as in a trial
+            zoo.SEEN(0 if hollow else len(frames))
             return BACKWARDS[name](frames.tanh())
 
         zoo.seen()
