@@ -100,8 +100,8 @@ class _Nest:
     def __init__(self, row: _Row, nest: Nest, stored: Container[int]) -> None:
         self.row, self.nest, self.stored, self.builder = row, nest, stored, row.builder
         self.program, self.nodes = row.owner.program, row.owner.program.nodes
-        self.real = _ELEMENTS[self.program.dtype]
-        self.vector, self.steps = tiling_of(nest, LANES * 4 // self.program.dtype.itemsize, REGISTERS)
+        self.real, self.lanes = _ELEMENTS[self.program.dtype], LANES * 4 // self.program.dtype.itemsize
+        self.vector, self.steps = tiling_of(nest, self.lanes, REGISTERS)
         self.starts: list[Any] = [None] * len(nest.sizes)  # of the turn, along each loop that has several
         self.pieces: list[list[Piece]] = [[(0, 1)]] * len(nest.sizes)
         self.point: Sequence[Piece] = ()  # the piece of each loop that is being emitted
@@ -128,9 +128,17 @@ class _Nest:
             self._loops(axes[1:], body)
 
     def _cut(self, axis: int, start: int, stop: int) -> list[Piece]:
-        """A vector may be several registers wide. LLVM then emits each operation for all of them in turn."""
-        count = self.steps[axis] if axis == self.vector else 1
-        return [(first, min(count, stop - first)) for first in range(start, stop, count)]
+        """A vector may be several registers wide. LLVM then emits each operation for all of them in turn.
+
+        It keeps a running total in registers only if that is a power of two of them wide, or less than one.
+        """
+        found, count = [], self.steps[axis] if axis == self.vector else 1
+        while start < stop:
+            while self.nest.reduced and count > max(stop - start, self.lanes):
+                count //= 2
+            found.append((start, min(count, stop - start)))
+            start += count
+        return found
 
     def _points(self) -> Iterator[None]:
         self._known = {}
