@@ -14,6 +14,7 @@ settings.load_profile("quick")
 def pytest_collection_finish():
     """Spare the garbage collector from looking at all imported modules and collected tests again and again."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

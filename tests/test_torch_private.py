@@ -223,7 +223,7 @@ def test_no_other_file_spells_a_private_name():
     found = []
     for path, node in nodes:
         if isinstance(node, ast.Attribute):
-            triton = ast.unparse(node).startswith("tl.")
+            triton = is_private(node.attr) and ast.unparse(node).startswith("tl.")
             spelled = (
                 is_private(node.attr)
                 and not triton

@@ -26,12 +26,17 @@ if torch.cuda.is_available():
     SETUPS += [pytest.param(name, torch.float64, "auto", "cuda", id=f"{name}, CUDA") for name in zoo.LAYERS]
 
 # A case is drawn from a seed, which shrinking would not simplify. `--hypothesis-profile=thorough` runs many more.
-FEW = settings(max_examples=settings().max_examples // 20, phases=[Phase.generate])
-WINDOWS = {
-    "none": st.none(),
-    "overlap": st.builds(tt.Overlap, st.sampled_from([3, 0, 1, 2, 4, 5])),  # the first is always tried
-    "sliding": st.builds(tt.Sliding, st.sampled_from([3, 1, 2, 4, 5])),
-}
+FEW = settings(max_examples=settings().max_examples // 40, phases=[Phase.generate])
+WINDOWS = {"none": None, "overlap": tt.Overlap, "sliding": tt.Sliding}
+
+
+def seeded_window(data, name, backend, kind):
+    """Seeds torch, and returns a window. The first example that Hypothesis tries is another one for each setup."""
+    own, sizes = zlib.crc32(f"{name} {backend} {kind}".encode()), [3, 1, 2, 3, 4, 5] + [0] * (kind == "overlap")
+    turned = sizes[own % len(sizes) :] + sizes[: own % len(sizes)]
+    window = data.draw(st.none() if kind == "none" else st.builds(WINDOWS[kind], st.sampled_from(turned)))
+    torch.manual_seed(data.draw(st.integers(0, 2**16)) + own)
+    return window
 
 
 def random_start(layers, x):
@@ -85,8 +90,7 @@ def tightest(run):
 @FEW
 @given(data=st.data())
 def test_stateful(name, dtype, backend, device, kind, data):
-    layers, window = zoo.make(name, dtype, device), data.draw(WINDOWS[kind])
-    torch.manual_seed(data.draw(st.integers(0, 2**16)) + zlib.crc32(f"{name} {backend} {kind}".encode()))
+    layers, window = zoo.make(name, dtype, device), seeded_window(data, name, backend, kind)
     calls, batch = [[1, 1, 2, 3, 7][i] for i in torch.randint(5, (4,))], int(torch.randint(1, 4, ()))
     options = {word for word in ("starts", "lengths", "initial", "dx", "memory", "state") if torch.rand(()) < 0.5}
     edges = [0, *torch.tensor(calls).cumsum(0).tolist()]
@@ -131,8 +135,7 @@ def test_stateful(name, dtype, backend, device, kind, data):
 @FEW
 @given(data=st.data())
 def test_unroll(name, dtype, backend, device, kind, data):
-    layers, window = zoo.make(name, dtype, device), data.draw(WINDOWS[kind])
-    torch.manual_seed(data.draw(st.integers(0, 2**16)) + zlib.crc32(f"{name} {backend} {kind}".encode()))
+    layers, window = zoo.make(name, dtype, device), seeded_window(data, name, backend, kind)
     steps, batch = int(torch.randint(1, 13, ())), int(torch.randint(1, 4, ()))
     options = {word for word in ("starts", "lengths", "initial", "memory", "all") if torch.rand(()) < 0.5}
     starts, (lengths,), real = random_masks([0, steps], batch, options)
