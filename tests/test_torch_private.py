@@ -202,6 +202,17 @@ def test_optimizers():
     scheduler.step()
 
 
+def test_node_hooking():
+    node, seen = (torch.ones(1, requires_grad=True) * 2).grad_fn, []
+    sys.setprofile(lambda frame, event, _: event == "call" and seen.append(frame.f_code))
+    try:
+        node.register_hook(print)
+        node.register_prehook(print)
+    finally:
+        sys.setprofile(None)
+    assert seen.count(private.NODE_HOOKING) == 2
+
+
 def is_private(name):
     return name.startswith("_") and not name.endswith("__")
 

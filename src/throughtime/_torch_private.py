@@ -148,6 +148,10 @@ def _engine_call(frame: Any) -> Any:
     return frame
 
 
+# Runs whenever a hook is put on a node, as a module's backward hook is in each call of the module.
+NODE_HOOKING = _find("torch.autograd.function:Function._register_hook.__code__", "compiled cells")
+
+
 def before_tensor_hooks(node: Any, check: Callable[[Tensor], None]) -> None:
     """Call `check` with each output of a custom Function's node that is about to get its first hook."""
     register = _attribute("_register_hook_dict", "tt.compile")(type(node))

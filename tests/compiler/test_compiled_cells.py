@@ -454,3 +454,61 @@ def test_a_cached_parametrization_is_reached_through_the_history(window):
     oracle.close(
         found, gradients(tt.unroll(tt.Cell(layer.module, layer.output, init=layer.init), x)[0][2:], layer.parameters())
     )
+
+
+class Delayed(nn.Module):
+    """Its weight reaches an output only two steps later."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.rate = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.tensor(0.4))
+
+    def forward(self, x_t, state):
+        early, late = state
+        return self.gain * late, (early + self.rate * (x_t - early), 1 * early)
+
+
+@pytest.mark.parametrize("way", [tt.Sliding(2), tt.Sliding(4), tt.Overlap(3), "learner"], ids=str)
+def test_a_weight_has_no_gradient_until_it_reaches_an_output(way):
+    (x, y), found = torch.randn(2, 8, 3, 1), []
+    for compiled in False, True:
+        torch.manual_seed(0)
+        cell, head = tt.Cell(Delayed(), init=lambda x_t: (0 * x_t,) * 2, compile=compiled), nn.Linear(1, 1)
+        optimizer = torch.optim.AdamW(weights := [*cell.parameters(), *head.parameters()], 0.05, weight_decay=1)
+        if way == "learner":
+            tt.OnlineLearner(cell, head, window=4, optimizer=optimizer).learn(x, y)
+        else:
+            rnn = tt.Stateful(cell, window=way)
+            for x_t, y_t in zip(x, y, strict=True):
+                optimizer.zero_grad()
+                (head(rnn.step(x_t)) - y_t).square().mean().backward()
+                optimizer.step()
+        found.append(weights)
+    torch.testing.assert_close(*found)
+
+
+class Ignoring(torch.autograd.Function):
+    """Its gradient does not depend on the one that it gets."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, _):
+        return ctx.saved_tensors[0].cos()
+
+
+@pytest.mark.parametrize("window", [None, tt.Sliding(3)], ids=str)
+def test_a_gradient_that_ignores_its_cotangent_reaches_the_input_and_the_first_state(window):
+    x, first, weight = (torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((9, 2, 3), (1, 3), 3))
+
+    def step(x_t, h):
+        return (weight * Ignoring.apply(h) + Ignoring.apply(x_t)).tanh()
+
+    found = []
+    for compiled in False, True:
+        y, _ = tt.unroll(tt.Cell(step, lambda h: h, compile=compiled), x, initial_state=first, window=window)
+        found.append(torch.autograd.grad(y.sum(), [x, first, weight]))
+    torch.testing.assert_close(*found)

@@ -1,6 +1,7 @@
 """``memory=`` gives the same gradient, keeps less, or is an error."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -114,3 +115,40 @@ def test_bad_limits():
         tt.compile(nn.Linear(1, 1), memory="1MiB")
     with pytest.raises(ValueError, match="too small"):
         tt.compile(tt.compile(Painter(), memory=100))(torch.randn(50, 8, 3))
+
+
+RARELY = "done = torch.zeros(T, BATCH, dtype=torch.bool)\ndone[[{}], 1] = True\ny = x.flip(0)\nsteps = y.unbind()"
+
+
+@pytest.mark.parametrize("memory", ["150kB", "1GB"])
+@pytest.mark.parametrize("turns", ["17, 18, 60", "0, 1, 2, 40", "98, 99"])
+@pytest.mark.parametrize(
+    "branch",
+    [
+        "h = h.masked_fill(done[t, :, None], 0)",
+        "h = h * y[t] + steps[t - 1]",
+        "h = h + t / T",
+        "h = h * len(str(t))",
+        "raise ArithmeticError(f'done at {t}')",
+    ],
+)
+def test_a_rare_branch_may_read_other_inputs_and_the_index(branch, turns, memory):
+    body = f"{STEP}if done[t].any():\n    {branch}\nouts.append(h * y[t])"
+    model, x = model_with(body, before=RARELY.format(turns)), series(100)
+    if "raise" in branch:
+        with pytest.raises(ArithmeticError, match=f"done at {turns.split(',')[0]}$"):
+            tt.compile(model, memory=memory)(x)
+    else:
+        compare(model, x, calls=2, memory=memory)
+
+
+def test_the_limit_that_the_error_names_is_enough_for_a_loop_of_several_stretches():
+    model, x = model_with("if t % 20 == 0:\n    h = h.detach()\n" + STEP + "outs.append(h)"), series(101)
+    with pytest.raises(ValueError, match=r"it was 9000\b") as error:
+        tt.compile(copy.deepcopy(model), memory=9000)(x)
+    compare(model, x, memory=int(re.search(r"memory=(\d+)", str(error.value))[1]))
+
+
+def test_an_empty_batch():
+    model = model_with(STEP + "outs.append(h)", before="h = h[:0]")
+    compare(model, series(40)[:, :0], memory="1MB")

@@ -1,7 +1,9 @@
 """What concerns a single turn, such as its tensors' identities, its gradients or its log, is right or is an error."""
 
+import copy
 import cProfile
 import csv
+import dataclasses
 import io
 import logging
 
@@ -294,3 +296,92 @@ def test_a_log_counts_only_while_its_level_is_enabled(caplog):
     with caplog.at_level(logging.INFO, "turns"):
         model(x)
     assert caplog.messages == ["turn"] * 40
+
+
+@pytest.mark.parametrize("memory", [None, "80kB"])
+@pytest.mark.parametrize("use", ["z = h * y[t]", "more.append(h * y[t])", "more.append((h * y[t]).detach())"])
+def test_an_input_that_does_not_reach_the_loss_has_no_gradient(use, memory):
+    model, x = model_with(f"{STEP}{use}\nouts.append(h)", before="y = x * self.unused"), series(40)
+    tt.compile(model, memory=memory)(x)["stacked"].sum().backward()
+    assert model.unused.grad is None and compiled_turns(model, x) > 30
+
+
+def test_an_input_whose_gradient_is_zero_has_one():
+    compare(model_with(STEP + "h = h * y[t].round()", before="y = x * self.unused"), series(40))
+
+
+@pytest.mark.parametrize("memory", [None, "80kB"])
+@pytest.mark.parametrize("kind", ["full_backward_hook", "full_backward_pre_hook", "backward_hook"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_backward_hook_of_a_module_runs_at_every_turn_as_it_is_then(kind, memory):
+    plain, x, found = model_with(STEP), series(40).requires_grad_(), []
+    for model in copy.deepcopy(plain), tt.compile(plain, memory=memory):
+        model(x)  # a program exists before the hook does
+        calls = []
+
+        def hook(_, gradients, *rest, model=model, calls=calls):
+            calls.append(None)
+            return tuple(each if each is None else each * model.scale for each in gradients)
+
+        getattr(model.lin, f"register_{kind}")(hook)
+        model.lin.register_forward_pre_hook(lambda _, args, model=model: args[0] + 0 * model.unused)
+        try:
+            for model.scale in 2.0, 0.5:
+                found.append([*torch.autograd.grad(model(x)["h"].sum(), [x, model.lin.weight]), len(calls)])
+        except ValueError as error:
+            assert memory and "backward hook" in str(error)
+            return
+    torch.testing.assert_close(found[2:], found[:2])
+
+
+def test_variables_that_nothing_reads_after_the_loop_keep_no_early_values():
+    run = define("""
+import sys
+def run(x):
+    h = x[0]
+    for t in range(len(x)):
+        y = h + x[t]
+        h = torch.tanh(y)
+        outs.append(h)
+    return peek()
+def peek():
+    return dict(sys._getframe(1).f_locals)
+outs = []
+""")["run"]
+    expected, found = run(x := series(40)), tt.compile(run)(x)
+    names = found.keys() & expected.keys()
+    torch.testing.assert_close(*({name: each[name] for name in names} for each in (found, expected)))
+    assert "h" in names
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "x[t, rows, tags[t]][:, None]",
+        "y[rows, t, tags[t]][:, None]",
+        "y[:, t, [0, 2]].sum()",
+        "x[t, tags[0] > 1].sum()",
+        "x[t - 1, :, tags[t, :1]]",
+        "y.narrow(1, t, 1)[:, 0]",
+        "torch.narrow(x, 0, t, 3).mean(0)",
+        "step(t, h)",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:tt.compile has compiled no loop")
+def test_more_ways_to_read_an_input(term):
+    before = "y, rows = x.transpose(0, 1), torch.arange(BATCH)\ntags = x.argmax(2)"
+    before += "\ndef step(t, h):\n    return h * x[t]"
+    model, x = model_with(f"h = torch.tanh(self.lin(h) + {term})", "for t in range(T - 2):", before), series(40)
+    assert (compiled_turns(compare(model, x), x) > 30) is (">" not in term)
+
+
+def test_a_nested_function_may_still_name_a_variable_of_the_loop_in_a_default_or_as_nonlocal():
+    for inner in "def f(c=0):\n    nonlocal h\n    h = h * 0.5\n    return h", "def f(c=0):\n    return h + c":
+        compare(model_with(STEP + "total = total + f()", before=inner), series(40))
+
+
+def test_a_dataclass_nearby_is_no_test_of_identity():
+    before = "self.kind = kind\nslots[0] = 1"
+    model, x = model_with("slots[t + 1] = self.lin(slots[t]).tanh() * self.kind.gain", before=before), series(40)
+    type(model).forward.__globals__["kind"] = dataclasses.make_dataclass("Settings", ["gain"])(0.5)
+    assert compiled_turns(compare(model, x), x) > 30

@@ -372,3 +372,45 @@ def test_trying_a_number_of_frames_takes_no_memory_for_them():
     weight = torch.ones(SIZE, 10**3, requires_grad=True)
     with pytest.raises(ValueError, match="something else for 1000000000"):
         tt.framewise_loss(losses, frames, chunk_size=4)
+
+
+class Tallying(Around):
+    """Keeps a statistic that its result does not depend on."""
+
+    def __init__(self, update):
+        super().__init__(torch.tanh)
+        self.register_buffer("tally", torch.zeros(()))
+        self.update = update
+
+    def forward(self, frames):
+        self.tally = self.update(self.tally, (y := super().forward(frames)).detach())
+        return y
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda tally, y: tally.mul_(0.9).add_(y.mean(), alpha=0.1),
+        lambda tally, y: 0.9 * tally + 0.1 * y.mean(),
+        lambda tally, y: tally.add_(y.mean()),
+    ],
+    ids=["in place", "replaced", "sum of means"],
+)
+def test_a_running_mean_that_no_result_reads_is_that_of_the_plain_code(update):
+    module, x = Tallying(update), sequence()
+    for options in {}, {"chunk_size": 9}:
+        assert_same(lambda own, x, options=options: tt.Framewise(own, **options)(x), loop, module, x)
+    assert_same(tt.framewise_loss, lambda own, x: own(x.flatten(0, 1)).mean(), module, x)
+    with pytest.raises(ValueError, match="running mean"):
+        tt.framewise_loss(module, x, chunk_size=9)
+    assert module.tally == 0
+
+
+def test_a_total_over_frames_may_be_kept_in_chunks():
+    module, plain = Tallying(lambda tally, y: tally.add_(y.sum())), lambda own, x: own(x.flatten(0, 1)).mean()
+    assert_same(lambda own, x: tt.framewise_loss(own, x, chunk_size=9), plain, module, sequence())
+
+
+def test_a_function_that_squeezes_gets_no_single_frame_that_the_loop_would_not_give_it():
+    module = Around(lambda y: y[..., None].squeeze().softmax(1))
+    assert_same(lambda own, x: tt.Framewise(own, chunk_size=TIME * BATCH - 1)(x), loop, module, sequence())

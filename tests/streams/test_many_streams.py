@@ -198,3 +198,16 @@ def test_a_state_that_rows_cannot_keep_apart_is_refused(start, advance, words):
     with pytest.raises(ValueError, match=words):
         for _ in range(2):
             rnn.step(torch.randn(2, 3), rows=[0, 1])
+
+
+@pytest.mark.parametrize("options", [{}, {"rows": [0, 1]}], ids=str)
+@torch.no_grad()
+def test_a_layer_can_be_added_only_after_a_reset(options):
+    rnn, x = tt.Stateful(nn.ModuleList([nn.GRU(3, 5), nn.Linear(5, 3)])), torch.randn(2, 3)
+    first, _ = rnn.step(x, **options), rnn.step(x, **options)
+    rnn.layers.append(nn.Sigmoid())
+    for call in lambda: rnn.step(x, **options), lambda: rnn.generate(x, 3, **options):
+        with pytest.raises(RuntimeError, match="state of 2 layers, but its list now has 3"):
+            call()
+    rnn.reset()
+    torch.testing.assert_close(rnn.step(x, **options), first.sigmoid())

@@ -136,7 +136,13 @@ class Carrier(FollowsConversions):
         layers, start = children["layers"], children.get("start")
         same = plan is not None and plan.layers is layers and plan.start is start and plan.backend == self.backend
         if plan is None or not same or not plan.holds():
-            plan = self.__dict__["_plan"] = Plan(layers, self.backend, start)
+            old, plan = plan, Plan(layers, self.backend, start)
+            if old is not None and self._stream.batch and len(old.modules) != len(plan.modules):
+                raise RuntimeError(
+                    f"This Stateful carries the state of {len(old.modules)} layers, but its list now has "
+                    f"{len(plan.modules)}. Call reset() after you add or remove a layer."
+                )
+            self.__dict__["_plan"] = plan
         return plan
 
     def _advance(self, x: Nest, time_axis: int | None = None) -> Nest:

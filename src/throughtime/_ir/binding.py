@@ -16,7 +16,7 @@ from .._autograd.devices import upload
 from .._nest import leaves
 from .._record.recording import Given, Op, Recording, Ref, with_refs
 from .program import Program, Target
-from .pruning import pruned
+from .pruning import pruned, reach
 from .schedule import Schedule, schedule_of
 from .strides import Factors, Rows, is_dense, merged
 
@@ -80,6 +80,7 @@ class Lowered(NamedTuple):
     sources: Sequence[tuple[int, Ref]]  # the outside roots that get a gradient, each with that gradient
     activations: Sequence[tuple[Ref, Rows | None]]  # what each of the program's stands for
     operations: tuple[int, int]  # how many of the step's have a formula, and how many are calls
+    never: Sequence[bool]  # for each tensor of the input and of the state, whether autograd gave it no gradient
 
 
 class Reached(NamedTuple):
@@ -89,6 +90,7 @@ class Reached(NamedTuple):
     unreached_sums: set[int]
     sources: list[bool]
     no_dstate: tuple[bool, ...]  # for the steps before these
+    no_dx: list[bool]
 
 
 class Binding:
@@ -100,7 +102,7 @@ class Binding:
 
     def __init__(self, recording: Recording, lowered: Lowered) -> None:
         program, self.target, self.batch, self._keys, left, totals, finishing, sources = lowered[:8]
-        self.activations, self.operations = lowered.activations, lowered.operations
+        self.activations, self.operations, self._never = lowered.activations, lowered.operations, lowered.never
         roots, self.schedule, self.dtype = recording.roots, schedule_of(program), program.dtype
         self.device = roots[recording.inputs[0].root].tensor.device
         self.like = torch.empty(0, dtype=self.dtype, device=self.device)
@@ -163,17 +165,23 @@ class Binding:
         self._replay(self._later, tensors)
         return self._operands(self.schedule.backward_operands, tensors), tensors
 
-    def reached(self, no_dy: tuple[bool, ...], no_dstate: tuple[bool, ...]) -> Reached:
-        """The backward pass for the case that the flagged tensors of the output and last state have no gradient."""
-        if (no_dy, no_dstate) not in self._reached:
-            program, sums, still = pruned(self.schedule.program, no_dy, no_dstate, self.schedule.saved)
+    def reached(self, no_dy: tuple[bool, ...], no_dstate: tuple[bool, ...], steps: int) -> Reached:
+        """The backward pass of so many steps, if the flagged tensors of the output and last state have no gradient."""
+        enough = 1 + sum(no_dstate)  # after which no further step reaches more
+        if (key := (no_dy, no_dstate, min(steps, enough))) not in self._reached:
+            program = self.schedule.program
+            missed, sums, no_dx, still = reach(program, self._never, *key)
             live = {root for root, total in self.totals.items() if total.position not in sums}
             for op in self.finishing:
                 if any(ref.root in live for ref in op.inputs):
                     live.update(ref.root for ref in (*op.results, *op.writes))
             sources = [ref.root in live or not sums for ref in self.gradient_refs]
-            self._reached[no_dy, no_dstate] = Reached(schedule_of(program), sums, sources, still)
-        return self._reached[no_dy, no_dstate]
+            if steps < enough:  # short passes need no kernel of their own
+                schedule = self.reached(no_dy, no_dstate, enough).schedule
+            else:
+                schedule = schedule_of(pruned(program, missed, self.schedule.saved))
+            self._reached[key] = Reached(schedule, sums, sources, still, no_dx)
+        return self._reached[key]
 
     def gradients(self, sums: Sequence[Tensor], tensors: Tensors) -> list[Tensor]:
         """The gradient of each of `sources`, from the program's sums and the `tensors` that `backward` returned.

@@ -85,6 +85,10 @@ class Packing:
                 found.append(part.detach())
         return found
 
+    def gradients(self, packed: Tensor, absent: Sequence[bool]) -> list[Tensor | None]:
+        """As `unpack`, with None for the `absent` ones."""
+        return [None if flag else each for each, flag in zip(self.unpack(packed, True), absent, strict=True)]
+
     def nest(self, tensors: Sequence[Tensor | None]) -> Nest:
         return refill(self.form, tensors)
 

@@ -5,42 +5,49 @@ and would give a weight that only it uses a gradient of zero in place of None.
 """
 
 import dataclasses
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .program import Node, Program, downstream
 
 
-def pruned(
-    program: Program, no_dy: Sequence[bool], no_dstate: tuple[bool, ...], saved: tuple[int, ...]
-) -> tuple[Program, set[int], tuple[bool, ...]]:
-    """Drop what no gradient reaches. `no_dy` and `no_dstate` flag the tensors that have none.
+class Reach(NamedTuple):
+    """What the cotangents reach within some steps."""
 
-    Returns a program for the same tape, the sums that stay zero, and the tensors of the state that never get a
-    gradient.
+    missed: set[int]  # the nodes that depend only on cotangents that are absent
+    sums: set[int]  # those that stay zero
+    no_dx: list[bool]
+    no_dstate: tuple[bool, ...]  # for the state before the steps
+
+
+def reach(
+    program: Program, never: Sequence[bool], no_dy: Sequence[bool], no_dstate: tuple[bool, ...], steps: int
+) -> Reach:
+    """`no_dy` and `no_dstate` flag the tensors that have no cotangent. Each step may give one to more of the state.
+
+    `never` flags the tensors of the input and of the state that get no gradient whatever the cotangents.
     """
-    nodes, varying = list(program.nodes), program.depending_on("dy", "dstate")
-    while True:  # a part of the state stays without a cotangent only if no step gives it one
+    nodes, varying, inputs = program.nodes, program.depending_on("dy", "dstate"), len(program.dx)
+    entries = {index: (nodes[index].op, nodes[index].detail) for index in varying if not nodes[index].args}
+    for _ in range(steps):
         given = {*_columns(program, "dy", program.y, no_dy), *_columns(program, "dstate", program.after, no_dstate)}
-        reached = downstream(
-            nodes,
-            (
-                index
-                for index, node in enumerate(nodes)
-                if node.op in ("dy", "dstate") and (node.op, node.detail) in given
-            ),
-        )
-        still = tuple([absent and end not in reached for absent, end in zip(no_dstate, program.dstate, strict=True)])
-        if still == no_dstate:
-            break
-        no_dstate = still
-    gone = varying - reached
-    unreached = {
-        i for i, each in enumerate(program.sums) if not gone.isdisjoint(each.args) and reached.isdisjoint(each.args)
-    }
-    computing = [index for index in gone if nodes[index].args and nodes[index].op != "view"]
+        reached = downstream(nodes, (index for index, column in entries.items() if column in given))
+        missed = varying - reached
+        absent = [flag or end in missed for flag, end in zip(never, (*program.dx, *program.dstate), strict=True)]
+        no_dstate = tuple(map(operator.and_, no_dstate, absent[inputs:]))
+    terms = enumerate(each.args for each in program.sums)
+    sums = {i for i, args in terms if not missed.isdisjoint(args) and reached.isdisjoint(args)}
+    return Reach(missed, sums, absent[:inputs], no_dstate)
+
+
+def pruned(program: Program, missed: set[int], saved: tuple[int, ...]) -> Program:
+    """A program for the same tape, with zeros in place of the `missed` nodes."""
+    nodes = list(program.nodes)
+    computing = [index for index in missed if nodes[index].args and nodes[index].op != "view"]
     for index in computing:
         nodes[index] = Node("literal", (), nodes[index].shape, nodes[index].dtype, "0")
-    return dataclasses.replace(program, nodes=tuple(nodes), saved=saved) if computing else program, unreached, no_dstate
+    return dataclasses.replace(program, nodes=tuple(nodes), saved=saved) if computing else program
 
 
 def _columns(program: Program, op: str, ends: Sequence[int], absent: Sequence[bool]) -> list[tuple[str, int]]:

@@ -135,6 +135,8 @@ def identity_test(python: PythonState) -> str:
 
 @functools.lru_cache(4096)
 def _identity_test(code: CodeType) -> str:
+    if (code.co_name, code.co_filename) == ("__eq__", "<string>"):  # a dataclass compares classes, and itself
+        return ""
     for before, step in pairwise(chain.from_iterable(map(dis.get_instructions, with_nested(code)))):
         known = before.opname == "LOAD_CONST" or (before.opname == "LOAD_GLOBAL" and before.argval in vars(builtins))
         if (step.opname == "IS_OP" and not known) or (step.opcode in dis.hasname and step.argval in _IDENTIFYING):

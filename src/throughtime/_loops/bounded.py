@@ -4,9 +4,11 @@ A piece of the steps leaves its outputs in parts, one for each turn that ran as 
 Its backward pass starts only from the parts that the loss uses, as that of the plain loop does.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from .._interface.layer import States, frames_of, steps_of
 from .._interface.masks import Masks
 from .._ir.program import Failed
 from .._memory.bounded import Budget
-from .._memory.budget import plan
+from .._memory.budget import least_memory, plan, require
 from .._memory.grid import Grid
 from .._memory.job import Job, Piece
 from .._memory.recompute import checkpointed
@@ -34,6 +36,15 @@ from .step import as_needed
 
 # Steps in a piece below which a program saves nothing, if each piece must watch a step and if not.
 _SHORT_WATCHED_PIECE, _SHORT_PIECE = 24, 3
+_LEAST = "a few turns and a few checkpoints"
+
+
+class Limit(NamedTuple):
+    """That of a whole loop, and the share of it that one stretch may use."""
+
+    memory: int
+    share: Fraction
+    first: int  # the number of the first turn that this share is for
 
 
 class _InParts(UnderAutograd):
@@ -91,7 +102,7 @@ def run_bounded(
     x: list[Tensor],
     state: States,
     found: Ready | Refusal,
-    memory: int,
+    limit: Limit,
     others: int,
     branches: bool,
 ) -> tuple[Nest, States, list[Place], str]:
@@ -100,7 +111,7 @@ def run_bounded(
     The `others` turns that run as written keep their activations, which count against the limit. If the step
     `branches` on its data, a later one may give a gradient to a tensor that has none so far.
     """
-    search, unused, steps = call.search, call.unused, steps_of(x)
+    search, unused, steps, memory = call.search, call.unused, steps_of(x), int(limit.memory * limit.share)
     alike = search.pure and not branches  # so that the program of one step holds for all
     places = [] if alike else carried_places(search.plain, x, state)
     state = [*read(places), *state]
@@ -119,7 +130,8 @@ def run_bounded(
         else:
             reason = "so few turns fit in the memory limit at once that a kernel would be slower"
     cost = replace(cost, fixed=cost.fixed + reserved)
-    y, after = checkpointed(job, plan(steps, cost, checkpoint, memory, "a few turns and a few checkpoints"))
+    require(limit.memory, math.ceil(least_memory(steps, cost, checkpoint) / limit.share), _LEAST)
+    y, after = checkpointed(job, plan(steps, cost, checkpoint, memory, _LEAST))
     write(places, after if branches else as_needed(after, state))
     return y, after[len(places) :], places, reason
 

@@ -63,7 +63,8 @@ def compile(model: Any = _NO_MODEL, *, memory: int | str | None = None) -> Any:
           one turn's output: with a hook, ``retain_grad()`` or ``torch.autograd.grad``.
         - Second derivatives raise an error with `memory`, and if a turn draws random numbers or has a hook or a custom
           Function.
-        - A debugger stops only in the turns that run as written.
+        - A debugger stops only in the turns that run as written. After the loop, it may not show those variables
+          of a turn that the function no longer reads.
         - Under autocast, the kernel computes in float32, and returns the dtypes that the plain loop would.
     """
     limit = parse_memory(memory)
@@ -151,7 +152,7 @@ class Forward(SameForward):
     def __init__(self, module: nn.Module, options: Options, hidden: Any, found: Found | None) -> None:
         self._module, self._options, self._found = module, options, found
         self.hidden = hidden  # the `forward` that another library has put on the module, if any
-        self.is_of_class = hidden is None
+        self.is_of_class, self.slot = hidden is None, self.slot  # torch.compile 2.11 does not see the class's
         self.__module__, self.__doc__ = getattr(self.__wrapped__, "__module__", __name__), self.__wrapped__.__doc__
 
     def install(self) -> None:

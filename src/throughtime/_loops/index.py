@@ -8,6 +8,9 @@ from itertools import repeat
 from numbers import Number
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 # ``(function, *formulas)``, or ``(None, type, value)`` for a constant, or `TURN_NUMBER`. Equal ones give equal values.
 Formula = tuple[Any, ...]
 TURN_NUMBER: Formula = ()
@@ -136,6 +139,19 @@ class Key(NamedTuple):
         if type(part) is slice and type(part.start) is type(part.stop) is Index and part.step is None:
             return Key(before, part.start.formula, part.stop.formula, after)
         return None
+
+
+def turn_first(key: Any) -> tuple[Any, Any] | None:
+    """Splits ``x[rows, t, tags]`` into ``x[:, t][rows, tags]``, which is how torch reads it. None for other keys."""
+    parts = key if type(key) is tuple else ()
+    at = next((at for at, part in enumerate(parts) if type(part) is Index and type(part.value) is int), None)
+    if at is None or not all(map(_takes_one_axis, parts[:at])):
+        return None
+    return (*[slice(None)] * at, parts[at]), (*parts[:at], *parts[at + 1 :])
+
+
+def _takes_one_axis(part: Any) -> bool:
+    return type(part) in (int, slice, range) or (type(part) is Tensor and part.dtype is torch.int64)
 
 
 def _is_basic(part: Any) -> bool:

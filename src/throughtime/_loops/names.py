@@ -66,6 +66,14 @@ def reads(node: ast.AST, skipped: Sequence[ast.AST] = ()) -> set[str]:
     return found
 
 
+def _reads_from_outside(node: ast.AST) -> set[str]:
+    """As `reads`, but without the own variables of a nested function. Its ``nonlocal`` names are not its own."""
+    if not isinstance(node, ast.FunctionDef):
+        return reads(node)
+    declared = {name for each in ast.walk(node) if isinstance(each, ast.Nonlocal) for name in each.names}
+    return reads(node) - ({*parameters(node), *assigned(node.body)} - declared) | reads(node, node.body)
+
+
 def _follow(body: Sequence[ast.stmt], known: set[str], early: set[str]) -> set[str]:
     """The variables that are sure to be bound after `body`. Those that it may read before that go to `early`."""
     for statement in body:
@@ -125,7 +133,7 @@ def obstacle(function: ast.FunctionDef, loop: ast.For) -> tuple[str, int] | None
         if isinstance(node, ast.Call) and called(node) in _ASKS_FOR_GRADIENTS and node not in inside:
             return "its function may ask for the gradient at a single turn", node.lineno
     for node in _run_later(function, loop):
-        if shared := reads(node) & changing:
+        if shared := _reads_from_outside(node) & changing:
             return f"a nested function reads {min(shared)!r}, which the turns change,", _line(node)
     return None
 

@@ -77,7 +77,9 @@ class Plan:
             answers |= self._recalls(events)
         if self.count < fewest:
             raise NoPlan("its inputs soon run out, or change their form", passing=True)
-        self.cues = [Cue(event.signature, id(event.held), answers.get(at)) for at, event in enumerate(events)]
+        self.cues = [
+            Cue(event.kind, event.signature, id(event.held), answers.get(at)) for at, event in enumerate(events)
+        ]
 
     def _reaching(self, positions: Sequence[Any]) -> Sequence[Any]:
         self.count = min(self.count, len(positions))

@@ -1,6 +1,7 @@
 """What rewritten code calls. `turns` gives a loop the elements of the turns that run as written, and runs the rest."""
 
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from types import FunctionType
 from typing import Any
 
@@ -15,6 +16,7 @@ from .._scan.layer import share_fused
 from .._scan.watch import is_alone
 from .._torch_private import backward_pass_id, dispatch_modes, has_function_modes, inside_function, sequence_nr
 from .aliases import NeedsCare
+from .bounded import Limit
 from .iterables import Elements, defer, elements_of, is_over_layers, made, parts
 from .plan import NoPlan, Plan, no_limit
 from .rewriting import Site
@@ -94,6 +96,7 @@ class _Loop:
     def __init__(self, session: Session, variables: Variables, body: FunctionType, elements: Elements) -> None:
         self.session, self.variables, self.body, self.elements = session, variables, body, elements
         self.site, self.t, self.gain, self.memory = variables.site, 0, 0, session.memory
+        self.covered = 0  # the turns that have been counted against the memory limit
         self.notes, self.report = session.options.notes(self.site), session.report(self.site.line, elements.length)
 
     def turns(self) -> Iterator[Any]:
@@ -170,17 +173,21 @@ class _Loop:
         if careful and not explored.settled:
             raise NoPlan("its state changes its form", passing=True)
         plan = Plan(explored.turn.events, range(self.t, self.elements.length), FEW_IN_A_STRETCH)
-        stretch = Stretch(self.variables, self.body, self.elements, self.t, explored, plan, self.notes.owner)
+        limit = None if self.memory is None else Limit(self.memory, self._share(plan.count), self.covered)
+        stretch = Stretch(self.variables, self.body, self.elements, self.t, explored, plan, self.notes.owner, limit)
         try:
-            stretch.run(self.memory and self._share(self.memory, plan.count))
+            stretch.run()
         finally:
             self.t, self.gain = self.t + stretch.done, self.gain + stretch.gain
+            self.covered = self.t + (stretch.done < plan.count) if stretch.compiled else self.covered
             self._note(stretch)
+        if not self._left():  # the function does not read them, but a debugger would show an early turn's values
+            self.variables.unbind(self.site.assigned - self.site.handed_on)
 
-    def _share(self, memory: int, count: int) -> int:
-        """The part of the limit for a stretch of `count` turns."""
+    def _share(self, count: int) -> Fraction:
+        """The part of the memory limit for a stretch of `count` turns."""
         alone = not self.report.compiled and self._left() - count < FEW_IN_A_STRETCH
-        return memory if alone else memory * count // self.elements.length
+        return Fraction(1) if alone else Fraction(count, self.elements.length)
 
     def _note(self, stretch: Stretch) -> None:
         report = self.report

@@ -85,7 +85,7 @@ def _parts(columns: list[Column], turns: range, others: Nest, guards: bool) -> t
         _guard(results[0], len(hidden) if guards else first, references)
     found = [made.get(at) or (each, _unbound(each)) for at, each in enumerate(blocks)]
     for block, entries in found:
-        joinable = block.is_contiguous() and not block.is_inference()
+        joinable = block.is_contiguous() and block.numel() and not block.is_inference()
         references += _remember(block, entries) if joinable else map(weakref.ref, entries)
     return [entries for _, entries in found], others
 
@@ -102,7 +102,8 @@ def _unbound(block: Tensor) -> Sequence[Tensor]:
     if not block.is_contiguous():
         parts = block.as_strided((block.numel(),), (1,)).unsafe_split(block.stride(0))
         return [each.as_strided(block.shape[1:], block.stride()[1:]).detach() for each in parts]
-    entries: Any = block.flatten(0, 1).unsafe_split(block.shape[1]) if block.ndim > 1 else _unbind_copy(block)
+    has_rows = block.ndim > 1 and block.numel()
+    entries: Any = block.flatten(0, 1).unsafe_split(block.shape[1]) if has_rows else _unbind_copy(block)
     return entries
 
 

@@ -89,6 +89,11 @@ class Step:
             x.insert(0, self._filler.expand(count, -1, -1))
         return x, (*state, None if leaves(state) else self._filler)
 
+    def numbered(self, x: list[Tensor]) -> list[Tensor]:
+        """The input, with each turn's number in front. Under a memory limit, a turn that strays has no other way on."""
+        numbers = torch.arange(self._number, self._number + len(x[0]), device=x[0].device)
+        return [numbers[:, None].expand(-1, self._batch), *x]
+
     def variables_of(self, state: Nest) -> dict[str, Any]:
         return dict(zip(self._names, state[0], strict=True))
 
@@ -105,8 +110,9 @@ class Step:
         (variables, recent, filler), real, self._real = state, self._real, None
         pairs = zip(x_t[len(x_t) - len(self._axes) :], self._axes, strict=True)
         inputs = refill(self._forms, [each.movedim(0, axis).contiguous() if axis else each for each, axis in pairs])
+        number = x_t[0] if self._expected else None
         turn, values = real or (Turn(self._site, trial=True), dict.fromkeys(self._site.given) | self.values)
-        turn.script, given = Script(self._cues, inputs, recent), values | self.variables_of(state)
+        turn.script, given = Script(self._cues, inputs, recent, number), values | self.variables_of(state)
         turn.arguments = leaves((x_t, state))
         turn.containers = containers_of((*inputs, *variables, *recent)) if real else []
         versions = [*map(version, turn.arguments)] if self._expected else []

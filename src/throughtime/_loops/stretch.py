@@ -24,7 +24,7 @@ from .._scan.search import Ready, Search, Seen
 from .._scan.under_autograd import UnderAutograd
 from .._scan.unused import Unused
 from .aliases import checked_aliases, storages
-from .bounded import run_bounded
+from .bounded import Limit, run_bounded
 from .iterables import Elements
 from .plan import NoPlan, Plan, no_limit
 from .repeat import Repeat
@@ -77,9 +77,10 @@ class Stretch:
         explored: Explored,
         plan: Plan,
         owner: nn.Module,
+        limit: Limit | None,
     ) -> None:
         seen = bool(variables.site.lasting) or number + plan.count < elements.length
-        self.number, self.count, self.plan = number, plan.count - seen, plan
+        self.number, self.count, self.plan, self.limit = number, plan.count - seen, plan, limit
         self.done, self.compiled, self.gain, self.why_slow = 0, 0, -_COST_OF_A_STRETCH, ""
         self.ready: Ready | None = None
         constant = {name: explored.values[name] for name in variables.site.visible - explored.state.keys()}
@@ -91,14 +92,15 @@ class Stretch:
         self.setting = Setting(variables, plan, step, python, aliases, explored.turn.forms, layouts)
 
         x, state = step.prepare(plan.cues, self.count, plan.inputs(self.count), explored.state, plan.recent, earlier)
+        x = x if limit is None else step.numbered(x)
         layer = CellLoop([cell], [cell], [None], [0])
         form = layer.step_form()
         assert form is not None
         self.call = _Call(Search(layer, form, Settings("auto", self.count), x, Masks(), False, False, Seen()), [state])
 
-    def run(self, memory: int | None) -> None:
-        if memory is not None:
-            return self._within(*self._watch(bounded=True), memory)
+    def run(self) -> None:
+        if self.limit is not None:
+            return self._within(*self._watch(bounded=True), self.limit)
         ways: list[_Way] = []
         failed, horizon = None, _HORIZON
         while self.done < self.count and (not ways or self.gain > -_MOST_DEBT - _MOST_WAYS * ways[0].ready.size):
@@ -226,7 +228,7 @@ class Stretch:
         self.done = self.call.t = self.done + steps
         self.compiled += steps
 
-    def _within(self, watched: Watched, found: Ready | Refusal, memory: int) -> None:
+    def _within(self, watched: Watched, found: Ready | Refusal, limit: Limit) -> None:
         """Run all the steps within a memory limit."""
         call, branches = self.call, bool(watched.listing.outcomes)
         if any(watched.dirty) or not call.search.pure or isinstance(found, Refusal):
@@ -237,10 +239,10 @@ class Stretch:
         steps, x = self.count - call.t, take(call.x, slice(call.t, self.count))
         if watched.listing.written:
             found = Refusal("it writes to a buffer, which a kernel cannot do under a memory limit")
-        state, others = self._entering(watched), self.number + self.plan.count - steps
+        state, others = self._entering(watched), self.number + self.plan.count - limit.first - steps
         call.unused = [set() for _ in watched.outcome.y]
         try:
-            y, state, places, self.why_slow = run_bounded(call, x, state, found, memory, others, branches)
+            y, state, places, self.why_slow = run_bounded(call, x, state, found, limit, others, branches)
         except Strayed as error:
             raise no_limit(self.setting.variables.site.line, str(error)) from None
         if not branches:

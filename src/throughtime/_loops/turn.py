@@ -18,13 +18,14 @@ from torch import Tensor, nn
 
 from .._autograd.capture_mode import address
 from .._autograd.parts import is_hooked
+from .._interface.layer import take
 from .._nest import Nest, leaves
 from .._record.effects import at_line
 from .._record.python_walk import ABSENT
 from .._record.user_frames import users_line
 from .._torch_private import DisableTorchFunction, global_module_hooks, has_address, own_call_of, version_of
 from .functions import original_code
-from .index import OPERATORS, TURN_NUMBER, Index, Key, applied, is_pure, value_of
+from .index import OPERATORS, TURN_NUMBER, Index, Key, applied, is_pure, turn_first, value_of, values_over
 from .iterables import Column, Elements
 from .rewriting import Pattern, Site, with_index
 from .series import Entries, Numbers, Slices
@@ -51,6 +52,7 @@ class Event(NamedTuple):
 class Cue(NamedTuple):
     """What a step does at one event."""
 
+    kind: str
     signature: tuple[Any, ...]
     held: int  # the id of the list or tensor of outputs
     answer: Any  # the number of an input, the form of a slot, or for a recall the number of an output and the lag
@@ -60,6 +62,7 @@ class Script(NamedTuple):
     cues: Sequence[Cue]
     inputs: Sequence[Nest]
     recent: Sequence[Sequence[Nest]]  # for each output, its values in the last few turns
+    number: Tensor | None  # of the turn, in each row, if a trial may read other inputs. Reading it rules out a program
 
 
 def version(tensor: Tensor) -> int:
@@ -133,7 +136,7 @@ class Turn:
     def run(self, body: Callable[..., None], values: dict[str, Any], elements: Elements, number: int) -> None:
         self.element = self._element(elements, self.site.pattern, Index(number, TURN_NUMBER))
         body(*[values[name] for name in self.site.given], self)
-        if self.script is not None and self._position < len(self.script.cues):
+        if self.script is not None and self._due(self.script, "end") < len(self.script.cues):
             self.stray("its turns differ, in the loop", self.site.line)
 
     def _element(self, elements: Elements, pattern: Pattern | None, number: Index) -> Any:
@@ -164,17 +167,37 @@ class Turn:
         if self.script is None:
             self.events.append(event)
             return None
-        cues, at = self.script.cues, self._position
+        cues, at = self.script.cues, self._due(self.script, event.kind)
         if at < len(cues) and cues[at].signature == event.signature and (self.trial or cues[at].held == id(event.held)):
-            self._position += 1
+            self._position = at + 1
             return cues[at]
-        self.stray()
+        if event.kind != "input" or self.script.number is None:
+            self.stray()
         return None
+
+    def _due(self, script: Script, kind: str) -> int:
+        """The position of the cue for the next event. A trial that has its number may have left out inputs."""
+        if kind == "input" or script.number is None:
+            return self._position
+        later = enumerate(script.cues[self._position :], self._position)
+        return next((at for at, cue in later if cue.kind != "input"), len(script.cues))
+
+    def _in_this_turn(self, values_of: Callable[[range], Sequence[Any]]) -> Sequence[Any]:
+        """For a trial that has its number. Its indices hold the values of the watched turn."""
+        assert self.script is not None and self.script.number is not None
+        number = int(self.script.number[0])
+        if not (values := values_of(range(number, number + 1))):
+            self.stray("a turn has an index that is out of range")
+        return values
 
     def _input(self, series: Any, signature: tuple[Any, ...], written: int = 0) -> Nest:
         """The step's input for this series, or None."""
         cue = self._cue(Event("input", signature, None, series, written))
-        return None if cue is None or self.script is None else self.script.inputs[cue.answer]
+        if self.script is None:
+            return None
+        if cue is None:
+            return take(series.at(self._in_this_turn(series.positions)), 0)
+        return self.script.inputs[cue.answer]
 
     def do_leave(self) -> None:
         found = sys._getframe(1).f_locals
@@ -185,6 +208,8 @@ class Turn:
     def as_plain(self, value: Any) -> Any:
         if type(value) is not Index:
             return value
+        if self.script is not None and self.script.number is not None:
+            return self._in_this_turn(partial(values_over, value.formula))[0]
         self.stray(_AS_NUMBER)
         return value.value
 
@@ -201,6 +226,8 @@ class Turn:
         if type(key) is not Index and not _has_index(key):
             return held[key]
         found, plain = Key.of(key), value_of(key)
+        if found is None and isinstance(held, Tensor) and (parts := turn_first(key)) is not None:
+            return self.read(self.read(held, parts[0]), parts[1])
         if found is not None and isinstance(held, Tensor) and (form := self._form(held)) is not None:
             series, written = Slices(held, found, self._learns and not torch.is_grad_enabled()), version(held)
             given = self._input(series, (form, written, found, series.detached), written)
@@ -274,13 +301,12 @@ class Turn:
 
     def _torch_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result of those functions of torch that may get an index. None for the others."""
-        *first, index = (function.__self__, *args) if isinstance(function.__self__, Tensor) else args
+        given = (function.__self__, *args) if isinstance(function.__self__, Tensor) else args
+        if not kwargs and (key := _key_for(function.__name__, *given)) is not None:
+            return self.read(given[0], key)
+        *first, index = given
         if type(index) is not Index or Index in map(type, first):
             return None
-        if function.__name__ == "select" and len(first) == 2 and not kwargs:
-            tensor, axis = first
-            if isinstance(tensor, Tensor) and type(axis) is int and -tensor.ndim <= axis < tensor.ndim:
-                return self.read(tensor, (*[slice(None)] * (axis % tensor.ndim), index))
         fills = function is torch.full and len(first) == 1 and isinstance(first[0], tuple | list)
         if (fills or (function in (torch.tensor, torch.as_tensor) and not first)) and kwargs.keys() <= {
             "dtype",
@@ -290,8 +316,8 @@ class Turn:
             dtype = kwargs.get("dtype") or own
             if own is not None and (dtype is own or dtype in _DTYPES[:2]):
                 device = kwargs.get("device") or torch.get_default_device()
-                given = self._number(index, tuple(first[0]) if fills else (), dtype, device)
-                return function(*first, index.value, **kwargs) if given is None else given.clone()
+                number = self._number(index, tuple(first[0]) if fills else (), dtype, device)
+                return function(*first, index.value, **kwargs) if number is None else number.clone()
         return None
 
     def as_collector(self, number: int, held: Any, *keys: Any) -> _Collector:
@@ -352,6 +378,18 @@ def _has_index(key: Any) -> bool:
     if type(key) is slice:
         return Index in (type(key.start), type(key.stop), type(key.step))
     return any(map(_has_index, key)) if type(key) is tuple else type(key) is Index
+
+
+def _key_for(name: str, tensor: Any, axis: Any = None, start: Any = None, *length: Any) -> tuple[Any, ...] | None:
+    """The subscript that does what a call of ``select`` or ``narrow`` with these arguments does."""
+    if not (isinstance(tensor, Tensor) and type(axis) is int and -tensor.ndim <= axis < tensor.ndim):
+        return None
+    if type(start) is not Index or type(start.value) is not int:
+        return None
+    before = [slice(None)] * (axis % tensor.ndim)
+    if name == "narrow" and [*map(type, length)] == [int] and 0 <= start.value <= tensor.shape[axis] - length[0]:
+        return (*before, slice(start, applied(operator.add, (start, *length)))) if length[0] > 0 else None
+    return (*before, start) if name == "select" and not length else None
 
 
 def _common_dtype(name: str, tensor: Tensor, number: Any) -> torch.dtype | None:

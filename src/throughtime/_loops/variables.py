@@ -1,6 +1,6 @@
 """The variables of a function whose loop is between two turns, and the turn that shows which of them are state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -40,9 +40,12 @@ class Variables:
         """Leave them as a turn has left its own."""
         if after is not None:
             self.write(after)
-            for name in (self.site.handed_on | self.site.deleted) - after.keys():
-                with suppress(ValueError):
-                    del self._cells[name].cell_contents
+            self.unbind((self.site.handed_on | self.site.deleted) - after.keys())
+
+    def unbind(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(ValueError):
+                del self._cells[name].cell_contents
 
 
 class _Writes(OperationMode):

@@ -79,15 +79,21 @@ def require(memory: int, least: int, reason: str) -> None:
         )
 
 
+def _fewest_checkpoints(steps: int) -> int:
+    """Fewer would fit too, but the time would grow as a power of the length."""
+    return (steps - 1).bit_length()
+
+
+def least_memory(steps: int, cost: Cost, checkpoint: int) -> int:
+    return min(cost.of(steps), cost.of(1) + _fewest_checkpoints(steps) * checkpoint)
+
+
 def plan(steps: int, cost: Cost, checkpoint: int, memory: int, reason: str) -> Plan:
     """The way of splitting `steps` that recomputes least within `memory`. One checkpoint takes `checkpoint` bytes."""
     if cost.of(steps) <= memory:
         return Plan(steps, 1)
-    # Fewer checkpoints than this would fit too, but the time would grow as a power of the length.
-    fewest = (steps - 1).bit_length()
-    require(memory, min(cost.of(steps), cost.of(1) + fewest * checkpoint), reason)
-
-    longest = cost.most_steps(memory - fewest * checkpoint)
+    require(memory, least_memory(steps, cost, checkpoint), reason)
+    longest = cost.most_steps(memory - _fewest_checkpoints(steps) * checkpoint)
     leanest = math.isqrt(steps * checkpoint // max(1, cost.step + cost.bookkeeping))
     lengths = {int(longest * 0.8**i) for i in range(64)} | {1, leanest, leanest + 1}
     plans = [

@@ -61,7 +61,10 @@ class Frames:
             return mixer(python.modules) is not None
         except Exception:  # it may need a whole batch. If it is simply wrong, the real call says so
             return True
-        answer, data = answer or bool(trial.updated) or trial.stores, two.derived(ref.root for ref in two.inputs)
+        answer, data = (
+            answer or bool(trial.updated or trial.tallies) or trial.stores,
+            two.derived(ref.root for ref in two.inputs),
+        )
         self.known["counts"] = may_count(python, two)
         if answer or all(ref.root in data for read in two.reads for ref in read.refs):  # no tensor acts as a switch
             self.known["may mix"] = answer
@@ -133,6 +136,8 @@ class Frames:
                 return f"{reason}, and {found.reason}"
         if self._two.updated:
             return "each call updates a tensor that the next one reads, as spectral norm does in training mode"
+        if self._two.tallies and self._tallies_differ():
+            return "it keeps a statistic, such as a running mean, that depends on which frames it gets together"
         # Replace the first of three frames, and drop it. Dropping it would shift the random numbers of the others.
         others = [self.grid.count // 2, -1]
         trial = forward_trial(self.fn, self._some([0, *others]))
@@ -140,6 +145,12 @@ class Frames:
         if results_differ(trial, (forward_trial(self.fn, self._some(each)) for each in variants), _last(2)):
             return "a frame's result changes with the other frames of its chunk"
         return None
+
+    def _tallies_differ(self) -> bool:
+        parts = [self._some([0, -1]), self._some([self.grid.count // 2, -1])]
+        together = forward_trial(self.fn, gather(torch.cat, parts))
+        in_turn = forward_trial(lambda *each: [self.fn(*args) for args in each], parts, self.fn)
+        return any(map(differ, in_turn.tallies, together.tallies))
 
     def _counts(self, length: int) -> list[int]:
         """The numbers of frames that the plain code passes, and that chunks of `length` have."""

@@ -77,7 +77,7 @@ class Framewise(Wrapper):
     Frames that mix:
         - A module mixes frames if one frame's result or gradient depends on the others. That includes dividing by
           ``len(frames)`` or branching on it, reading a number over all frames with ``.item()``, testing their total,
-          and updating a tensor that the next call reads, as spectral norm does.
+          and updating a tensor that the next call reads, as spectral norm does, or a running mean.
         - The answer comes from a trial on two frames, which is undone, although a ``print`` will print. It is kept
           until the module changes. Code that reads sizes is also tried once for each number of frames that matters, on
           tensors that have a shape but take no memory.

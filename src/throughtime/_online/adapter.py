@@ -89,6 +89,8 @@ class Adapter:
         plain = program.dtype is torch.float32 and not program.calls and not program.faults
         if not simple or not plain or not program.dstate:
             return None
+        if not all(step.binding.reached((False,) * len(program.y), (True,) * len(program.after), 1).sources):
+            return None  # the loop would update a weight that has no gradient yet
         return cls(layer, bound, x) if step.binding.reads_weights_in_place and step.binding.direct_sums else None
 
     def __init__(self, layer: ProgramLayer, bound: Bound, x: Tensor) -> None:

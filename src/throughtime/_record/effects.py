@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._autograd.graph import as_leaf
 from .._nest import Nest, constants, leaves, structure, tree_map
-from .._torch_private import tensor_hooks_of
+from .._torch_private import NODE_HOOKING, tensor_hooks_of
 from .linearity import why_not_repeatable
 from .lines import assigning_lines, is_users_frame, line_naming, parting_line
 from .listing import Listing, dense_copy
@@ -78,6 +78,10 @@ def _examined(listings: Sequence[Listing], roots: Sequence[Any], written: Sequen
     for name, what in ("print", "it prints"), ("manual_seed", "it seeds a random generator"):
         if line := line_naming((each.path for each in listings), name):
             return Effects(at_line(what, line))
+    for each in listings:
+        if (NODE_HOOKING, []) in each.path:  # no listing shows what such a hook does
+            what = "it has a backward hook on a module or on a node of the graph, in the function"
+            return Effects(at_line(what, first_line(each)))
     with apart(), unnoticed(*roots, thorough=True) as (recorder, python):
         if python.iterates and (line := line_naming((each.path for each in listings), "next", "__next__", "send")):
             return Effects(at_line("it advances an iterator", line))

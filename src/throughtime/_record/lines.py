@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
+from .._torch_private import NODE_HOOKING
 from .python_walk import is_library
 from .user_frames import LIBRARIES
 
@@ -48,8 +49,8 @@ class Following:
 
         def enter(frame: FrameType, _event: str, _arg: Any) -> Any:
             if frame.f_code.co_filename in _not_users or not is_users_frame(frame):
-                if frame.f_code is LOGGING:
-                    path.append((LOGGING, []))
+                if (code := frame.f_code) is LOGGING or (code is NODE_HOOKING and not _is_ours(frame.f_back)):
+                    path.append((code, []))
                 return None
             lines: list[int] = []
             path.append((frame.f_code, lines))
@@ -63,6 +64,10 @@ class Following:
         sys.settrace(self._tracer)
         if self._collects:
             gc.enable()
+
+
+def _is_ours(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_globals.get("__name__", "").startswith(__name__.partition(".")[0] + ".")
 
 
 def is_users_frame(frame: FrameType) -> bool:

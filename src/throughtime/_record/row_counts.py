@@ -18,7 +18,7 @@ from .python_state import PythonState
 from .python_walk import names_in
 from .recording import READING_OPS, Recording, name_of, refs_in, written_by
 
-_MEASURING = {"len", "__len__", "shape", "size", "numel", "nelement", "nbytes", "stride"}
+_MEASURING = {"len", "__len__", "shape", "size", "numel", "nelement", "nbytes", "stride", "squeeze"}
 _PICKING = {"slice", "select", "split", "split_with_sizes", "unbind", "unfold", "diagonal", "as_strided"}
 # The arguments that may count the rows.
 _SIZES = {"size", "stride", "input_size", "input_sizes", "repeats", "N", "groups", "start", "end", "split_size"}
@@ -103,7 +103,7 @@ class Outline(NamedTuple):
             kind = op.func, *(repr(pair) for pair in given if pair[0] not in _SIZES)
             (outline.picks if op.is_view else outline.kinds).append(kind)
             outline.sizes.extend(constants([value for name, value in given if name in _SIZES]))
-            outline.wiring.append(tuple([names.get(ref.root) for ref in op.inputs]))
+            outline.wiring.append(tuple([(names.get(ref.root), len(ref.shape)) for ref in op.inputs]))
             if not op.is_view:
                 names.update((ref.root, (len(outline.kinds), i)) for i, ref in enumerate(op.results))
                 refs += op.inputs

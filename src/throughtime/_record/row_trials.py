@@ -30,6 +30,7 @@ class Tried:
 
     recorder: Recorder
     updated: list[Tensor] = field(default_factory=list)  # what it both read and changed, as spectral norm does
+    tallies: list[Tensor] = field(default_factory=list)  # the new values of what it updated from its data
     stores: bool = False  # whether it put a tensor where none was, which the next call may read
     result: Nest = None
 
@@ -54,13 +55,27 @@ def tried(root: Any, *modes: Any) -> Iterator[Tried]:
         yield trial
         changes, roots = python.changes(), trial.recording.roots
         changed = [old for _, old, _ in changes if isinstance(old, Tensor)]
-        changed += [tensor for tensor, place in zip(python.tensors, places, strict=True) if address(tensor) != place]
+        moved = [tensor for tensor, place in zip(python.tensors, places, strict=True) if address(tensor) != place]
+        replaced = {id(old): new for _, old, new in changes if isinstance(new, Tensor)}
+        trial.tallies = _tallies(trial.recording, replaced | {id(each): each for each in moved})
+        changed += moved
     # An embedding's ``max_norm`` acts only once.
     written = (roots[ref.root] for op in trial.recording.ops if "renorm" not in op.name for ref in op.writes)
     changed += [root.tensor for root in written if root.kind == "outside"]
     read = outside_read(trial.recording) if changed else ()
     trial.updated = unique(tensor for tensor in changed if address(tensor) in read)
     trial.stores = any(isinstance(new, Tensor) and not isinstance(old, Tensor) for _, old, new in changes)
+
+
+def _tallies(recording: Recording, replaced: dict[int, Tensor]) -> list[Tensor]:
+    """Copies of what has become of the outside tensors that were written to, or `replaced`, together with the data."""
+    data, roots = recording.derived(ref.root for ref in recording.inputs), recording.roots
+    written = {ref.root for op in recording.ops if "renorm" not in op.name for ref in op.writes} & data
+    found = [roots[root].tensor for root in sorted(written) if roots[root].kind == "outside"]
+    for index, root in enumerate(roots if replaced else ()):
+        if root.kind == "outside" and id(root.tensor) in replaced and recording.derived([index]) & data:
+            found.append(replaced[id(root.tensor)])
+    return [each.detach().clone() for each in found]
 
 
 def forward_trial(fn: Callable[..., Nest], args: Sequence[Nest], root: Any = None) -> Tried:

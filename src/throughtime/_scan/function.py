@@ -19,7 +19,7 @@ from .unused import Unused, gradients
 
 # The same steps in torch's own operations, from the tensors of x and of the state, to those of y and of the state.
 Rerun = Callable[[Sequence[Tensor], Sequence[Tensor | None]], list[Tensor]]
-_WHAT = "a Cell with compile=True"
+_WHAT = "a compiled cell or loop"
 
 
 def run(
@@ -105,12 +105,12 @@ class _CompiledSteps(torch.autograd.Function):
         if batched:
             raise RuntimeError(
                 f"The backward pass of {_WHAT} does not work with is_grads_batched=True or vectorize=True. Take one "
-                "gradient at a time, or remove compile=True."
+                "gradient at a time, or do not compile it."
             )
         if not all(listing.backward_holds() for listing in ctx.listings):
             raise RuntimeError(
                 f"A hook or a custom Function in {_WHAT} reads something that has changed since the forward pass, but "
-                "its backward pass was compiled then. Make the change before the call, or remove compile=True."
+                "its backward pass was compiled then. Make the change before the call, or do not compile it."
             )
         taped = Taped(
             step,

@@ -3,9 +3,6 @@
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-import torch
-from torch import Tensor
-
 from .._autograd.attach import Cotangents, Gradients, add
 from .._autograd.state_copies import Hooks
 from .._interface.composite import Composite
@@ -84,7 +81,7 @@ class MixedTrace(Composite):
         total = entering[0]
         for more in entering[1:]:
             total = [list(map(add, ours, theirs)) for ours, theirs in zip(total, more, strict=True)]
-        return Pull(_whole(found, self.steps), total)
+        return Pull(passes.whole_dx(found, self.steps), total)
 
 
 class Severed(Composite):
@@ -158,24 +155,11 @@ def _through_program(
         packed[lane % lanes.slots] = step.state.pack(cotangents, (batch,), like)
     absent = tuple(all(each[i] is None for each in arriving.values()) for i in range(len(step.state.widths)))
     own_dx = like.new_empty(stop - start, batch, program.inputs) if need_dx else None
-    absent = passes.move_back(parts, stop, lanes, dy, packed, absent, own_dx, into)
-    dx.append((start, [None] * len(step.x.widths) if own_dx is None else step.x.unpack(own_dx, True)))
+    found, absent = passes.move_back(parts, stop, lanes, dy, packed, absent, own_dx, into)
+    dx.append((start, found))
 
     def unpacked(lane: int) -> list[Cotangents]:
-        pairs = zip(step.state.unpack(packed[lane % lanes.slots], True), absent, strict=True)
-        supply = iter([None if unreached else gradient for gradient, unreached in pairs])
+        supply = iter(step.state.gradients(packed[lane % lanes.slots], absent))
         return [list(islice(supply, size)) for size in piece.sizes]
 
     return {lane: unpacked(lane) for lane in lanes.open_at(start)}
-
-
-def _whole(found: Sequence[tuple[int, Cotangents]], steps: int) -> Cotangents:
-    """The gradient of each tensor of the input over all steps, from gradients that begin at given steps."""
-    wholes: dict[int, Tensor] = {}
-    for first, parts in found:
-        for index, part in enumerate(parts):
-            if part is not None:
-                if index not in wholes:
-                    wholes[index] = torch.zeros((steps, *part.shape[1:]), dtype=part.dtype, device=part.device)
-                wholes[index][first : first + len(part)] += part
-    return [wholes.get(index) for index in range(max((len(parts) for _, parts in found), default=0))]

@@ -3,6 +3,7 @@
 They pack the user's tensors into the flat vectors that an engine takes, and unpack its results.
 """
 
+import operator
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -141,16 +142,14 @@ def backward(
     if not all(no_dstate):
         flight[(steps - 1) % lanes.slots] = step.state.pack(dstate, (batch,), like)
     dx = (like.new_zeros if lanes.earliest else like.new_empty)(steps, batch, program.inputs) if need_dx else None
-    no_dstate = move_back(parts, steps, lanes, dy, flight, no_dstate, dx, into)
-    found = [None] * len(step.x.widths) if dx is None else step.x.unpack(dx, True)
+    found, no_dstate = move_back(parts, steps, lanes, dy, flight, no_dstate, dx, into)
     if not need_dstate:
         return found, [None] * len(step.state.widths)
     if lanes.earliest:
         entering = like.new_zeros(batch, program.state)
     else:
         entering = flight[0] if lanes.slots == 1 else flight.roll(-lanes.lowest, 0)[: len(lanes.open_at(0))].sum(0)
-    pairs = zip(step.state.unpack(entering, True), no_dstate, strict=True)
-    return found, [None if unreached else gradient for gradient, unreached in pairs]
+    return found, step.state.gradients(entering, no_dstate)
 
 
 def move_back(
@@ -162,16 +161,17 @@ def move_back(
     no_dstate: tuple[bool, ...],
     dx: Tensor | None,
     into: Gradients,
-) -> tuple[bool, ...]:
+) -> tuple[Cotangents, tuple[bool, ...]]:
     """Move the `flight` back through `parts`, which end before the step `stop`, as does `dx`.
 
-    `no_dstate` flags the tensors of the state that have no gradient after these steps. Returns those flags for the
-    state before them.
+    `no_dstate` flags the tensors of the state that have no gradient after these steps. Returns the gradients in `dx`,
+    and those flags for the state before the steps.
     """
     step, batch = parts[-1].step, parts[-1].tape.shape[1]
     dy = [*dy, *[None] * (len(step.y.widths) - len(dy))]  # probes have no gradient
     above = step.y.pack(dy, (lanes.outputs, batch), step.binding.like) if lanes.outputs else None
     no_dy, skipped = tuple([each is None for each in dy]), 0 if dx is None else stop - dx.shape[0]
+    no_dx = [True] * len(step.x.widths)
     for step, engine, tape, current, kept, numbers, sources, _ in reversed(parts):
         binding, first = step.binding, max(stop - tape.shape[0], lanes.earliest)
         if first >= stop:
@@ -180,7 +180,9 @@ def move_back(
             operands, tensors = binding.backward(current, kept, numbers)
             reached = tape if stop - first == tape.shape[0] else tape[first - stop :]
             own_dx = dx if dx is None or stop - first == dx.shape[0] else dx[first - skipped : stop - skipped]
-            schedule, unreached, learning, no_dstate = binding.reached(no_dy, no_dstate)
+            depth = min(stop - first, lanes.window)
+            schedule, unreached, learning, no_dstate, missed = binding.reached(no_dy, no_dstate, depth)
+            no_dx = [*map(operator.and_, no_dx, missed)]
             sums = list(engine.backward(schedule, operands, reached, first, lanes, above, flight, own_dx))
             for index in unreached:
                 sums[index] = torch.zeros_like(sums[index])
@@ -188,4 +190,16 @@ def move_back(
                 if learns and source is not None and source.requires_grad:
                     into.add(source, gradient)
         stop = first
-    return no_dstate
+    return [None] * len(no_dx) if dx is None else step.x.gradients(dx, no_dx), no_dstate
+
+
+def whole_dx(found: Sequence[tuple[int, Cotangents]], steps: int) -> Cotangents:
+    """The gradient of each tensor of the input over all steps, from gradients that begin at given steps."""
+    wholes: dict[int, Tensor] = {}
+    for first, parts in found:
+        for index, part in enumerate(parts):
+            if part is not None:
+                if index not in wholes:
+                    wholes[index] = torch.zeros((steps, *part.shape[1:]), dtype=part.dtype, device=part.device)
+                wholes[index][first : first + len(part)] += part
+    return [wholes.get(index) for index in range(max((len(parts) for _, parts in found), default=0))]

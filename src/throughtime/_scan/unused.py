@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-import torch
-
 from .._autograd.attach import Cotangents, Gradients
 from . import passes
 from .passes import Taped
@@ -37,14 +35,13 @@ def gradients(
         if not sparse or _is_finite(found) or not _is_finite((*dy, *dstate)):
             return found
     cuts = [0, *(step for step in range(1, steps) if unused.at(step) != unused.at(step - 1)), steps]
-    into, parts = Gradients(), list[Cotangents]()
+    into, parts = Gradients(), list[tuple[int, Cotangents]]()
     for start, stop in reversed([*pairwise(cuts)]):
         pairs = zip(dy, unused.at(start), strict=True)
         own = [None if each is None or left_out else each[start:stop] for each, left_out in pairs]
         part, dstate = passes.backward([taped._replace(tape=taped.tape[start:stop])], own, dstate, None, need_dx, into)
-        parts.insert(0, part)
-    dx = [None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True)]
-    return [*dx, *dstate, *into.of(taped.sources)]
+        parts.append((start, part))
+    return [*passes.whole_dx(parts, steps), *dstate, *into.of(taped.sources)]
 
 
 def _is_finite(tensors: Cotangents) -> bool:

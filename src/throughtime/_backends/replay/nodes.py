@@ -161,7 +161,7 @@ def _take(node: Node, source: Node, table: Tensor, index: Tensor) -> Tensor:
     own, theirs = table.shape[: table.ndim - len(source.shape)], places.shape[: places.ndim - len(node.shape)]
     leading = max(own, theirs, key=len)
     flat = table.reshape(*own, -1).expand(*leading, -1)
-    return flat.gather(-1, places.reshape(*theirs, -1).expand(*leading, -1)).view(*leading, *node.shape)
+    return flat.gather(-1, places.reshape(*theirs, -1).expand(*leading, -1)).view((*leading, *node.shape))
 
 
 def _direct(nodes: Sequence[Node], node: Node) -> Function | None:
@@ -309,4 +309,4 @@ def scan(
 
 def along(flags: Tensor, value: Tensor) -> Tensor:
     """Flags for the leading axes of a value, shaped to broadcast with it."""
-    return flags.view(*flags.shape, *[1] * (value.ndim - flags.ndim))
+    return flags.view((*flags.shape, *[1] * (value.ndim - flags.ndim)))

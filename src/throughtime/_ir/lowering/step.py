@@ -143,6 +143,7 @@ class _Lowering:
             sources=sources,
             activations=[(ref, rows) for ref, _, rows in activations],
             operations=(self.fused, self.called),
+            never=[ref is None for ref in recording.gradients[:-1]],
         )
 
     def _sources(self) -> list[tuple[int, Ref]]:
