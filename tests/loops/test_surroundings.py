@@ -163,6 +163,7 @@ def test_export_tracing_and_transforms_see_the_plain_loop(x):
     torch.testing.assert_close(*(torch.func.functional_call(model, weights, (x,)) for model in (fast, plain)))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripting(x):
     class Scriptable(nn.Module):

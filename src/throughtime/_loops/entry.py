@@ -152,7 +152,7 @@ class Forward(SameForward):
     def __init__(self, module: nn.Module, options: Options, hidden: Any, found: Found | None) -> None:
         self._module, self._options, self._found = module, options, found
         self.hidden = hidden  # the `forward` that another library has put on the module, if any
-        self.is_of_class, self.slot = hidden is None, self.slot  # torch.compile 2.11 does not see the class's
+        self.is_of_class = hidden is None
         self.__module__, self.__doc__ = getattr(self.__wrapped__, "__module__", __name__), self.__wrapped__.__doc__
 
     def install(self) -> None:
@@ -190,9 +190,12 @@ class Forward(SameForward):
         return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and self.slot == "forward":
-            own = type(self._module).forward
-            return self.hidden(*args, **kwargs) if self.hidden else own(self._module, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            if type(self) is MethodType:  # as torch 2.11 sees it
+                return self.__func__(self.__self__, *args, **kwargs)
+            if self.slot == "forward":
+                own = type(self._module).forward
+                return self.hidden(*args, **kwargs) if self.hidden else own(self._module, *args, **kwargs)
         module = self._module
         if "self" in (frame := sys._getframe(1)).f_code.co_varnames + frame.f_code.co_freevars:
             caller = frame.f_locals.get("self")  # a copy of the module's `__dict__`, as in DataParallel, has this too

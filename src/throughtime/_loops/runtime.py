@@ -155,7 +155,8 @@ class _Loop:
         if explored.turn.over_layers:
             raise NoPlan("it runs over layers, and not over time", declined=True)
         if explored.turn.obstacle:
-            raise NoPlan(explored.turn.obstacle, passing=explored.turn.branches or self.t == 1)
+            may_pass = explored.turn.branches or self.t == 1 or self.memory is not None
+            raise NoPlan(explored.turn.obstacle, passing=may_pass)
         held = (*explored.state.values(), *(event.detail[0] for event in explored.turn.events if event.kind == "input"))
         for tensor in leaves([each for each in held if not isinstance(each, tuple | list)])[:1]:
             if self.memory is None and (reason := why_no_program(tensor.device, _SETTINGS, False)):

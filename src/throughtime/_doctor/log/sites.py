@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import site
 import sys
@@ -176,4 +177,13 @@ class Sites:
 
 
 def _applies_function(code: CodeType) -> bool:
+    """Whether it is the ``forward`` of a custom Function, or torch's Python around it, which newer versions lack."""
+    if code.co_name == "forward":
+        return code in _forwards(torch.autograd.Function)
     return code.co_name == "apply" and code.co_filename == torch.autograd.function.__file__
+
+
+def _forwards(kind: Any) -> Iterator[CodeType | None]:
+    for each in kind.__subclasses__():
+        yield getattr(inspect.unwrap(each.forward), "__code__", None)
+        yield from _forwards(each)
