@@ -36,7 +36,10 @@ def write_sequence(folder, separator, count=24):
 def write_video(path, count):
     with av.open(str(path), "w") as container:
         stream = container.add_stream("mpeg4", rate=25, width=64, height=48)
-        shots = np.random.default_rng(0).integers(256, size=(8, 6, 8, 3), dtype=np.uint8).repeat(8, 1).repeat(8, 2)
+        draw, colours = np.random.default_rng(0), 255 * np.array([*np.ndindex(2, 2, 2)], np.uint8)
+        sides = [2, 16, 4, 8, 16, 2, 8, 4]  # of each shot's squares, which are in two colours of its own
+        patterns = [draw.integers(2, size=(48 // n, 64 // n)).repeat(n, 0).repeat(n, 1) for n in sides]
+        shots = [colours[[shot, (shot + 3) % 8]][pattern] for shot, pattern in enumerate(patterns)]
         for t in range(count):
             frame = av.VideoFrame.from_ndarray(shots[int(8 * (t / count) ** 2)], format="rgb24")
             container.mux(stream.encode(frame))

@@ -47,7 +47,7 @@ def test_a_resumed_stream_goes_on_identically(name):
     resumed.load_state_dict(through_a_file(state))
     assert (resumed.steps, resumed.pending, resumed.skipped, resumed.updates) == (9, 3, 3, 6)
     for other in (resumed, *copies):
-        assert second_half(other, x, y).equal(expected)
+        torch.testing.assert_close(second_half(other, x, y), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("backends", [("auto", "torch"), ("torch", "auto")])
