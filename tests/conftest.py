@@ -12,9 +12,19 @@ settings.load_profile("quick")
 
 
 def pytest_collection_finish():
-    """Spare the garbage collector from looking at all imported modules and collected tests again and again."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def old_objects_frozen():
+    """Spare the garbage collector from looking at all imported modules and cached programs again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

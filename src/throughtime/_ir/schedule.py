@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from .program import CHEAP, REARRANGING, Program, downstream, is_integer, needed_for
 
@@ -52,8 +53,15 @@ class Schedule:
         return sorted({column for columns in held for column in columns})
 
 
-@functools.lru_cache(256)
+_schedules = WeakValueDictionary[Program, Schedule]()
+
+
 def schedule_of(program: Program) -> Schedule:
+    """The same object for equal programs, for as long as anything uses it. Their steps can then share a tape."""
+    return _schedules.get(program) or _schedules.setdefault(program, _scheduled(program))
+
+
+def _scheduled(program: Program) -> Schedule:
     nodes, summed = program.nodes, [arg for each in program.sums for arg in each.args]
     ends = [*program.dx, *program.dstate, *summed]
     saved = _saved(program, ends) if program.saved is None else program.saved
