@@ -242,7 +242,8 @@ CELLS = [
 def cells(words):
     for name, kind, size in CELLS:
         for batch in (32, 1) if all(word in name for word in words) else ():
-            own, plain, *rivals = in_turn(*contenders(kind(INPUTS, size), torch.randn(STEPS, batch, INPUTS), not words))
+            each = contenders(kind(INPUTS, size), torch.randn(STEPS, batch, INPUTS), not words)
+            own, plain, *rivals = in_turn(*each, rest=True)
             row = speedup(f"{name}, batch {batch}", own, plain, "`nn.RNN`" if kind is nn.RNN else "plain loop")
             if rivals:
                 row["ratio"] += f" (`torch.compile` {plain / rivals[0]:.1f}×, JAX `scan` {plain / rivals[1]:.1f}×)"

@@ -118,7 +118,7 @@ def against_jax():
     if importlib.util.find_spec("jax") is not None:
         for sizes in HEADLINE:
             work = Work(*sizes)
-            yield speedup(work.name, *in_turn(work.ours, work.jax()), "JAX `scan`")
+            yield speedup(work.name, *in_turn(work.ours, work.jax(), rest=True), "JAX `scan`")
 
 
 @torch.no_grad()

@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterable
 COLUMNS = ("work", "ours", "peer", "ratio")
 
 
-def in_turn(*contenders: Callable[[], object], seconds: float = 1.0, rounds: int = 5) -> list[float]:
+def in_turn(
+    *contenders: Callable[[], object], seconds: float = 1.0, rounds: int = 5, rest: bool = False
+) -> list[float]:
     """The median seconds per call of each contender.
 
     They take turns, so that a noisy machine slows all alike: for about `seconds` in all, and at least `rounds` turns
-    each. Two calls come first and are not counted. A turn repeats a short call for about 10 ms.
+    each. Two calls come first and are not counted. A turn repeats a short call for about 10 ms. With `rest`, each turn
+    waits for the idle threads of the one before to stop spinning, and then makes a call that is not counted.
     """
     repeats = []
     for contender in contenders:
@@ -23,6 +26,9 @@ def in_turn(*contenders: Callable[[], object], seconds: float = 1.0, rounds: int
     end = time.perf_counter() + seconds
     while len(times[0]) < rounds or time.perf_counter() < end:
         for contender, count, taken in zip(contenders, repeats, times, strict=True):
+            if rest:
+                time.sleep(0.02)
+                contender()
             taken.append(_time(contender, count))
     return [statistics.median(taken) for taken in times]
 

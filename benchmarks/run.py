@@ -82,9 +82,8 @@ def measure(name):
     return table
 
 
-def chart(page):
-    rows = [line for line in section("training").search(page)[0].splitlines() if line.startswith("|")][2:]
-    ratios = [float(ratio_of(row)) for row in rows]
+def chart(table):
+    ratios = [float(ratio_of(row)) for row in table.splitlines()[2:]]
     figure = Figure(figsize=(7.5, 2.6), layout="constrained")
     ax = figure.subplots()
     ax.bar_label(ax.barh(CHARTED, ratios, color="#2a6f97"), [f"{ratio:.1f}×" for ratio in ratios], padding=3)
@@ -101,7 +100,8 @@ def main(names):
         print(table, flush=True)
         text = f"\n{table}\n\n{machine()}\n\n"
         PAGE.write_text(section(name).sub(lambda _, text=text: text, PAGE.read_text("utf-8"), count=1), "utf-8")
-    chart(PAGE.read_text("utf-8"))
+        if name == "training":
+            chart(table)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def rows(names):
         others = {} if names else rivals(kind, batch)
         pair = updating(tt.compile(new(kind)), batch), updating(new(kind), batch)
         check(kind, [*pair, *others.values()])
-        own, plain, *times = in_turn(*pair, *others.values(), seconds=3)
+        own, plain, *times = in_turn(*pair, *others.values(), seconds=3, rest=True)
         row = speedup(kind.label, own, plain, "plain PyTorch")
         gains = ", ".join(f"{name} {plain / time:.1f}×" for name, time in zip(others, times, strict=True))
         yield row | {"ratio": row["ratio"] + f" ({gains})" * bool(gains)}

@@ -13,7 +13,7 @@ from .._interface.layer import Layer, States, batch_of, moved, take
 from .._interface.masks import Masks
 from .._modules.kinds import opened
 from .._modules.wrappers import Recurrent, code_of
-from .._nest import Nest, copied, leaves, tree_map
+from .._nest import Nest, copied, leaves, structure, tree_map
 from .._record.effects import holds_only_tensors
 from .._record.purity import outside_read
 from .._record.python_state import PythonState
@@ -29,15 +29,18 @@ class Kept(NamedTuple):
 
 
 _NOTHING = Kept()
-_inputs: WeakKeyDictionary[Any, Nest] = WeakKeyDictionary()  # for the first cell's code: a step and a context
+_inputs = WeakKeyDictionary[Any, Nest]()  # for the first cell's code: a step, a context, and the call's structure
 
 
 def note_input(layer: Layer, x: Nest) -> None:
     """Remember the form of a call, for a trial that has no input of its own."""
     first = next((module for module in opened(layer.modules) if isinstance(module, Recurrent)), None)
-    if first is not None and not transformed() and not traced():
+    if first is None or transformed() or traced():
+        return
+    code, form = code_of(first), structure((x, layer.context), gradients=False)
+    if code not in _inputs or _inputs[code][2] != form:
         like = take(x, slice(0, 1)), layer.context
-        _inputs[code_of(first)] = tree_map(lambda leaf: leaf.new_zeros(()).expand(leaf.shape), like)
+        _inputs[code] = *tree_map(lambda leaf: leaf.new_zeros(()).expand(leaf.shape), like), form
 
 
 def kept_in_last_call(layer: Layer) -> Kept:

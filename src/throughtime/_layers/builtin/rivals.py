@@ -21,7 +21,8 @@ def torch_is_faster(shape: Shape, batch: int, steps: int, training: bool) -> boo
     looped = weights - first if first >= _WIDE_INPUT else weights
     # Torch's LSTM rearranges all its weights at each call, which takes as long as reading them for several steps.
     if shape.kind == "LSTM" and steps > 1:
-        if steps * batch <= (128 if training else 32) and steps * looped <= 6 * weights:
+        rows = 32 if not training else 128 if looped <= 400_000 else 16
+        if steps * batch <= rows and steps * looped <= 6 * weights:
             return False
         if training and 4 * looped <= weights and looped <= 1_500_000:
             return False
