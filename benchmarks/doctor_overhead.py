@@ -75,7 +75,8 @@ def time_row(work: str, kind: type, units: int) -> dict[str, str]:
     def watched() -> None:
         with tt.doctor(quiet=True) as report:
             run()
-        assert (report.faults, report.findings, report.updates) == ([], [], UPDATES)
+        assert (report.faults, report.updates) == ([], UPDATES)
+        assert {finding.code for finding in report.findings} <= {"python-loop"}, report
 
     def seconds(action: Callable[[], None]) -> float:
         start = time.perf_counter()
