@@ -414,3 +414,17 @@ def test_a_total_over_frames_may_be_kept_in_chunks():
 def test_a_function_that_squeezes_gets_no_single_frame_that_the_loop_would_not_give_it():
     module = Around(lambda y: y[..., None].squeeze().softmax(1))
     assert_same(lambda own, x: tt.Framewise(own, chunk_size=TIME * BATCH - 1)(x), loop, module, sequence())
+
+
+def test_a_whole_model_of_transformers_keeps_its_frames_apart():
+    """Its code names thousands of other functions, some of which have counters."""
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    resnet, x = transformers.ResNetModel(config).eval(), torch.randn(5, 2, 3, 8, 8, requires_grad=True)
+
+    def losses(frames):
+        return resnet(frames.to(next(resnet.parameters()).device)).pooler_output.flatten(1).square()
+
+    found = tt.framewise_loss(losses, x, chunk_size=4), tt.Framewise(losses, chunk_size=1)(x).mean()
+    for loss in found:
+        torch.testing.assert_close(*([y, torch.autograd.grad(y, x)] for y in (loss, losses(x.flatten(0, 1)).mean())))

@@ -8,13 +8,14 @@ import array
 import contextvars
 import dis
 import functools
+import io
 import logging
 import random
 import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence, Set
-from contextlib import suppress
+from contextlib import ContextDecorator, suppress
 from enum import Enum
 from itertools import chain, pairwise, repeat
 from numbers import Number
@@ -72,6 +73,19 @@ class Table:
             self.live.pop(name, None) if value is ABSENT else self.live.update({name: value})
         else:
             delattr(self.owner, name) if value is ABSENT else setattr(self.owner, name, value)
+
+
+def _is_installed(file: Any) -> bool:
+    return isinstance(file, str) and "-packages" in file
+
+
+def _is_a_packages(kind: type) -> bool:
+    """Only named methods of such a class are followed. Those that build or load a model lead through all its code."""
+    return _is_installed(getattr(sys.modules.get(kind.__module__), "__file__", None))
+
+
+def _is_output(stream: Any) -> bool:
+    return isinstance(stream, io.IOBase) and (stream.closed or stream.writable())
 
 
 def views(held: Any) -> tuple[Any, ...]:
@@ -139,6 +153,8 @@ class Walk:
         self.probes: list[tuple[str, Callable[[], Any], Any]] = []
         self.generators: list[tuple[str, Callable[[], Any], Any]] = []
         self.names, self.complete, self.iterators = set(_CALLED_BY_TORCH), True, False
+        # The globals of installed packages are visited last. The iterators behind them are none of the user's.
+        self._in_packages, self._postponed = False, list[Any]()
         # The tables that are followed by name, each with the names to leave out, and those that stand for all others.
         self._named: list[tuple[Table, Any, Set[str], Set[str]]] = []
         self._classes: set[type] = set()
@@ -156,6 +172,9 @@ class Walk:
                 wanted = keys & self.names if self.names.isdisjoint(wildcards) else {*keys}
                 if wanted := wanted.difference(table.held, skipped):
                     self._watch(table, sorted(wanted, key=str))
+            if not todo:
+                todo += self._postponed
+                self._in_packages, self._postponed = True, []
 
     def _has_room(self, count: int) -> bool:
         fits = len(self._seen) + count <= _MOST_OBJECTS * self._room
@@ -169,7 +188,8 @@ class Walk:
     def _watch(self, table: Table, names: Sequence[str]) -> None:
         values = [*map(table.get, names, repeat(ABSENT))]
         table.held.update(zip(names, values, strict=True))
-        self._todo += values
+        theirs = type(table.live) is dict and _is_installed(table.live.get("__file__"))
+        (self._postponed if theirs else self._todo).extend(values)
 
     def _follow(self, owner: Any, live: Mapping[str, Any], skipped: Set[str], wildcards: Set[str]) -> Table:
         self._named.append((table := self._table(owner, live), live.keys(), skipped, wildcards))
@@ -192,11 +212,13 @@ class Walk:
                 self._follow(value, vars(value), _NO_NAMES, _NO_NAMES)
         elif isinstance(value, type):
             self._class(value)
-            self._todo += [vars(kind).get("__init__") for kind in _users_bases(value)]
+            self._todo += [vars(kind).get("__init__") for kind in _users_bases(value) if not _is_a_packages(kind)]
         elif isinstance(value, torch.jit.ScriptModule):
             self.complete = False
             self.modules += value.modules()
             self.tensors += *value.parameters(), *value.buffers()
+        elif isinstance(value, ContextDecorator) and type(value).__module__ == "contextlib":
+            self._todo += (each for each in vars(value).values() if not isinstance(each, Iterator))  # it starts anew
         elif isinstance(value, torch.Generator):
             self.torch_generators.append(value)
         elif isinstance(value, random.SystemRandom):
@@ -227,7 +249,8 @@ class Walk:
                 self._classes.add(base)
                 special = {name for name in vars(base) if name.startswith("__")}
                 called = [name for name in special - _NEVER_CALLED if isinstance(vars(base)[name], FunctionType)]
-                self._watch(self._follow(base, vars(base), special, {"getattr"}), sorted(called))
+                wildcards = _NO_NAMES if _is_a_packages(base) else {"getattr"}
+                self._watch(self._follow(base, vars(base), special, wildcards), sorted(called))
 
     def _container(self, value: Any) -> None:
         if self._has_room(len(value)):
@@ -255,8 +278,8 @@ class Walk:
                 self.probes.append(("a NumPy array", plain.tobytes, plain.tobytes()))
         elif isinstance(value, array.array | bytearray | memoryview):
             self.probes.append(("an array", functools.partial(bytes, value), bytes(value)))
-        elif isinstance(value, Iterator):
-            self.iterators = True
+        elif isinstance(value, Iterator) and not _is_output(value):
+            self.iterators |= not self._in_packages
 
     def _instance(self, value: Any) -> None:
         kind: Any = type(value)
