@@ -30,8 +30,6 @@ NAMES = (
     "memory",
     "doctor_overhead",
 )
-# Other processors emulate bfloat16, which would slow the peer and flatter us.
-NAMES += ("autocast",) if torch.cpu.get_capabilities().get("avx512_bf16") else ()
 PROCESSES = int(os.environ.get("PROCESSES", "3"))
 # With these, glibc keeps freed memory. Otherwise nn.LSTM spends a large and varying share of its time on page faults.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32 - 1)}
