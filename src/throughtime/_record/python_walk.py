@@ -99,7 +99,8 @@ def is_library(name: Any) -> bool:
 
 @functools.lru_cache(4096)
 def names_in(code: CodeType) -> frozenset[str]:
-    names = {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
+    names = {*filter(str.isidentifier, code.co_names)}  # the others are a tool's, as in pytest's rewritten assertions
+    names.update(value for value in code.co_consts if isinstance(value, str))
     return frozenset(names.union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
 
 
